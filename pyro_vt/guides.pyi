@@ -1,0 +1,1 @@
+from guides import *  # noqa: F403
