@@ -1,0 +1,1 @@
+"""The one-run interface that users hold, and the table of method names."""

@@ -1,0 +1,118 @@
+"""The record of what happened: episodes, and a thinned trace of the learner's metrics."""
+
+from array import array
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pyro_vt.core.learner import Steps
+from pyro_vt.core.spaces import Array
+from pyro_vt.core.storage import State
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+EPISODE_COLUMNS = ("run", "end_step", "length", "return", "discounted_return")
+MOST_METRIC_ROWS = 512
+
+
+class History:
+    """Episodes and metrics of runs that advance together.
+
+    Args:
+        method: The label in the ``method`` column.
+        runs: The runs' numbers.
+        gamma: The discount of ``discounted_return``.
+        window: For tasks that never end: close a row after this many steps, as if an episode had.
+
+    Attributes:
+        steps: Steps that each run has taken.
+    """
+
+    def __init__(self, method: str, runs: list[int], gamma: float, window: int | None = None) -> None:
+        self.method = method
+        self.runs = runs
+        self.gamma = gamma
+        self.window = window
+        self.steps = 0
+        self.open = [[0, 0.0, 0.0] for _ in runs]  # Length, return and discounted return so far.
+        self._rows = array("d")
+        self._metric_every = 1
+        self._metric_rows: dict[int, dict[str, list[float]]] = {}
+
+    def record(self, steps: Steps) -> None:
+        """Count one transition of each run."""
+        self.steps += 1
+        ends = zip(steps.reward.tolist(), steps.terminated.tolist(), steps.truncated.tolist(), strict=True)
+        for run, (reward, terminated, truncated) in enumerate(ends):
+            episode = self.open[run]
+            episode[1] += reward
+            episode[2] += reward * self.gamma ** episode[0]
+            episode[0] += 1
+            if terminated or truncated or episode[0] == self.window:
+                self.close(run)
+
+    def close(self, run: int) -> None:
+        """End a run's episode in progress, if it has one."""
+        if self.open[run][0]:
+            self._rows.extend((self.runs[run], self.steps, *self.open[run]))
+            self.open[run] = [0, 0.0, 0.0]
+
+    @property
+    def wants_metrics(self) -> bool:
+        """Whether this step is one whose metrics are kept."""
+        return self.steps % self._metric_every == 0
+
+    def record_metrics(self, metrics: dict[str, Array]) -> None:
+        """Keep this step's metrics. A full trace drops every other row, so memory stays flat."""
+        self._metric_rows[self.steps] = {name: values.tolist() for name, values in metrics.items()}
+        if len(self._metric_rows) > MOST_METRIC_ROWS:
+            self._metric_every *= 2
+            self._metric_rows = {
+                s: row for s, row in self._metric_rows.items() if s % self._metric_every == 0
+            }
+
+    def last_episode(self) -> dict[str, float]:
+        """Return the latest finished episode's row, or nothing if there is none."""
+        return dict(zip(EPISODE_COLUMNS, self._rows[-len(EPISODE_COLUMNS) :], strict=False))
+
+    @property
+    def episodes(self) -> "pd.DataFrame":
+        """One row per finished episode: ``method, run, end_step, length, return, discounted_return``."""
+        import pandas as pd
+
+        frame = pd.DataFrame(np.array(self._rows).reshape(-1, len(EPISODE_COLUMNS)), columns=EPISODE_COLUMNS)
+        frame = frame.astype(dict.fromkeys(EPISODE_COLUMNS[:3], int))
+        frame.insert(0, "method", self.method)
+        return frame.sort_values(["run", "end_step"], ignore_index=True)
+
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        """The learner's diagnostics at evenly spaced steps: ``method, run, step``, then one column each."""
+        import pandas as pd
+
+        rows = [
+            {"method": self.method, "run": run, "step": step} | {name: x[index] for name, x in row.items()}
+            for index, run in enumerate(self.runs)
+            for step, row in self._metric_rows.items()
+        ]
+        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["method", "run", "step"])
+
+    def state_dict(self) -> State:
+        """Return the whole record."""
+        return {
+            "steps": self.steps,
+            "open": self.open,
+            "episodes": np.array(self._rows),
+            "metric_every": self._metric_every,
+            "metrics": list(self._metric_rows.items()),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        self.steps, self.open = state["steps"], state["open"]
+        self._rows = array("d", state["episodes"].tobytes())
+        self._metric_every, self._metric_rows = state["metric_every"], dict(state["metrics"])
+
+    def __repr__(self) -> str:
+        return f"History({self.method!r}, steps={self.steps}, episodes={len(self._rows) // len(EPISODE_COLUMNS)})"

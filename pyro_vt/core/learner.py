@@ -1,0 +1,204 @@
+"""What the loop asks of a learner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from pyro_vt.core.seeds import Seed
+from pyro_vt.core.settings import Settings
+from pyro_vt.core.spaces import Array, Spaces
+from pyro_vt.core.storage import State
+
+
+class Learner(Protocol):
+    """A method of one's own, for one run. It is built as ``cls(spaces, sources, seed, **settings)``.
+
+    Observations and actions are the environment's own. A class that also has ``predict(obs)``
+    can be evaluated on a separate environment.
+    """
+
+    def act(self, obs: Any, allowed: Array | None = None) -> int:
+        """Choose an action. `allowed` is passed only when the environment gives a mask."""
+        ...
+
+    def observe(
+        self, obs: Any, action: int, reward: float, next_obs: Any, terminated: bool, truncated: bool
+    ) -> None:
+        """Learn from one transition."""
+        ...
+
+
+class Steps(NamedTuple):
+    """Transitions along a leading axis: one per run in the loop, one per row in a log.
+
+    Attributes:
+        obs: Packed observations, shape ``(n, size)``.
+        action: Positions in the action space, counting from zero, shape ``(n,)``.
+        reward: Shape ``(n,)``.
+        next_obs: Shape ``(n, size)``.
+        terminated: Nothing follows `next_obs`, so its value is zero.
+        truncated: The chain of transitions ends here, but `next_obs` keeps its value.
+        duration: Time that each action took, from ``info["duration"]``; 1 by default.
+        next_allowed: Actions allowed in `next_obs`, shape ``(n, actions)``; None for all.
+    """
+
+    obs: Array
+    action: Array
+    reward: Array
+    next_obs: Array
+    terminated: Array
+    truncated: Array
+    duration: Array
+    next_allowed: Array | None = None
+
+    def take(self, rows: slice | Array) -> "Steps":
+        """Select along the leading axis."""
+        return self._make(None if field is None else field[rows] for field in self)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a learner is built from. Each sequence has one entry per run.
+
+    Attributes:
+        spaces: The target's spaces.
+        seeds: Where each run's randomness comes from.
+        sources: Each run's solved tasks, or None where there are none.
+        gamma: The discount.
+        envs: The targets, to read descriptions from and never to step; empty when there are none.
+        device: Where tensors live.
+    """
+
+    spaces: Spaces
+    seeds: Sequence[Seed]
+    sources: Sequence[Any]
+    gamma: float
+    envs: Sequence[gym.Env[Any, Any]] = ()
+    device: str = "cpu"
+
+    @property
+    def runs(self) -> int:
+        """How many runs advance together."""
+        return len(self.seeds)
+
+    def only(self, run: int) -> "Setup":
+        """Return the setup of one run."""
+        one = slice(run, run + 1)
+        return replace(self, seeds=self.seeds[one], sources=self.sources[one], envs=self.envs[one])
+
+
+class BatchLearner(ABC):
+    """A method that advances several runs together. Arrays have a leading ``runs`` axis.
+
+    Attributes:
+        settings_type: The settings that the constructor takes.
+        parts: Names of attributes that hold state: JSON values, NumPy arrays, Torch tensors, or
+            objects with ``state_dict`` and ``load_state_dict``.
+    """
+
+    settings_type: ClassVar[type[Settings]] = Settings
+    parts: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, setup: Setup, settings: Any) -> None:
+        self.setup = setup
+        self.settings = settings
+
+    @classmethod
+    def build(cls, setup: Setup, settings: Settings) -> "BatchLearner":
+        """Make a learner, whose runs go one at a time if they cannot share tensors."""
+        if setup.runs == 1 or cls.can_batch(setup, settings):
+            return cls(setup, settings)
+        return Separately([cls(setup.only(run), settings) for run in range(setup.runs)], setup)
+
+    @classmethod
+    def can_batch(cls, setup: Setup, settings: Any) -> bool:
+        """Say whether one instance can hold all these runs."""
+        return True
+
+    @abstractmethod
+    def act(self, obs: Array, allowed: Array | None) -> Array:
+        """Choose action positions ``(runs,)`` for packed `obs` ``(runs, size)``."""
+
+    @abstractmethod
+    def observe(self, steps: Steps) -> None:
+        """Learn from one transition of each run."""
+
+    @abstractmethod
+    def greedy(self, obs: Array, allowed: Array | None) -> Array:
+        """Give the best actions ``(runs, n)`` for `obs` ``(runs, n, size)``, changing nothing."""
+
+    def fit(self, log: Steps) -> None:
+        """Learn from transitions that another controller made, the same ones for every run."""
+        raise ValueError(f"{type(self).__name__} cannot learn from a log.")
+
+    def interrupt(self, run: int) -> None:  # noqa: B027
+        """Note that a run's next transition will not follow from its last."""
+
+    def metrics(self) -> dict[str, Array]:
+        """Return named diagnostics of the latest step, each of shape ``(runs,)``."""
+        return {}
+
+    def state_dict(self) -> State:
+        """Return everything that has changed since construction."""
+        values = {name: getattr(self, name) for name in self.parts}
+        return {name: x.state_dict() if hasattr(x, "state_dict") else x for name, x in values.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict` into a learner that was built alike. Tensors arrive as arrays."""
+        for name in self.parts:
+            part = getattr(self, name)
+            if hasattr(part, "load_state_dict"):
+                part.load_state_dict(state[name])
+            elif hasattr(part, "copy_"):
+                part.data.copy_(part.new_tensor(state[name]))
+            else:
+                setattr(self, name, state[name])
+
+
+class Separately(BatchLearner):
+    """One-run learners, stepped in turn."""
+
+    def __init__(self, learners: Sequence[BatchLearner], setup: Setup) -> None:
+        super().__init__(setup, learners[0].settings)
+        self.learners = learners
+
+    def _each(self, verb: str, obs: Array, allowed: Array | None) -> Array:
+        return np.concatenate(
+            [
+                getattr(learner, verb)(obs[run, None], None if allowed is None else allowed[run, None])
+                for run, learner in enumerate(self.learners)
+            ]
+        )
+
+    def act(self, obs: Array, allowed: Array | None) -> Array:
+        return self._each("act", obs, allowed)
+
+    def greedy(self, obs: Array, allowed: Array | None) -> Array:
+        return self._each("greedy", obs, allowed)
+
+    def observe(self, steps: Steps) -> None:
+        for run, learner in enumerate(self.learners):
+            learner.observe(steps.take(slice(run, run + 1)))
+
+    def fit(self, log: Steps) -> None:
+        for learner in self.learners:
+            learner.fit(log)
+
+    def interrupt(self, run: int) -> None:
+        self.learners[run].interrupt(0)
+
+    def metrics(self) -> dict[str, Array]:
+        each = [learner.metrics() for learner in self.learners]
+        names = dict.fromkeys(name for metrics in each for name in metrics)
+        return {name: np.concatenate([metrics.get(name, [np.nan]) for metrics in each]) for name in names}
+
+    def state_dict(self) -> State:
+        return {"runs": [learner.state_dict() for learner in self.learners]}
+
+    def load_state_dict(self, state: State) -> None:
+        for learner, own in zip(self.learners, state["runs"], strict=True):
+            learner.load_state_dict(own)

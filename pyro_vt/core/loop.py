@@ -1,0 +1,121 @@
+"""The one loop: look, act, step, observe."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+
+from pyro_vt.core.history import History
+from pyro_vt.core.learner import BatchLearner, Steps
+from pyro_vt.core.spaces import Array
+from pyro_vt.core.storage import State
+from pyro_vt.core.world import World
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LONGEST_EVALUATION = 10_000
+"""Steps after which an evaluation episode is cut off, unless the caller says otherwise."""
+
+
+class Loop:
+    """A learner, its environments if it has any, and the record of what they did.
+
+    Args:
+        learner: The learner; its setup names the environments.
+        label: The method's name in the history.
+        window: See `History`.
+    """
+
+    def __init__(self, learner: BatchLearner, label: str, window: int | None = None) -> None:
+        setup = learner.setup
+        self.learner = learner
+        self.world = World(setup.envs, setup.spaces, setup.seeds)
+        self.history = History(label, [seed.run for seed in setup.seeds], setup.gamma, window)
+        self._chained = [False] * setup.runs  # Whether each run's last transition awaits a successor.
+
+    def run(self, steps: int, after_step: Callable[[Steps], bool | None] | None = None) -> None:
+        """Take `steps` steps in every run, or stop early when `after_step` returns False."""
+        world = self.world
+        world.resume()
+        for run, obs in enumerate(world.obs):
+            if obs is None:
+                self.interrupt(run)
+        try:
+            for _ in range(steps):
+                transitions = self._step()
+                self.observe(transitions)
+                if after_step is not None and after_step(transitions) is False:
+                    break
+        finally:
+            world.pause()
+
+    def _step(self) -> Steps:
+        try:
+            obs, allowed = self.world.look()
+            return self.world.step(obs, self.learner.act(obs, allowed))
+        except Exception as error:
+            where = f"At step {self.history.steps + 1}"
+            if type(error) is ValueError:
+                raise ValueError(f"{where}: {error}") from error
+            error.add_note(where)
+            raise
+
+    def observe(self, steps: Steps) -> None:
+        """Learn from, and record, one transition of each run."""
+        self.learner.observe(steps)
+        self.history.record(steps)
+        self._chained = (~(steps.terminated | steps.truncated)).tolist()
+        if self.history.wants_metrics and (metrics := self.learner.metrics()):
+            self.history.record_metrics(metrics)
+
+    def interrupt(self, run: int) -> None:
+        """End a run's episode where it stands, so that nothing joins it to the next."""
+        if self._chained[run]:
+            self._chained[run] = False
+            self.learner.interrupt(run)
+            self.history.close(run)
+
+    def state_dict(self) -> State:
+        """Return all that a loop built alike needs in order to continue exactly."""
+        return {
+            "learner": self.learner.state_dict(),
+            "world": self.world.state_dict(),
+            "history": self.history.state_dict(),
+            "chained": self._chained,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        self.learner.load_state_dict(state["learner"])
+        self.world.load_state_dict(state["world"])
+        self.history.load_state_dict(state["history"])
+        self._chained = state["chained"]
+
+
+def evaluate(
+    learner: BatchLearner,
+    envs: Sequence[gym.Env[Any, Any]],
+    episodes: int,
+    *,
+    label: str = "",
+    max_steps: int = LONGEST_EVALUATION,
+) -> "pd.DataFrame":
+    """Run the greedy policy for `episodes` episodes per run, leaving the learner as it was.
+
+    Every call meets the same episodes' seeds. The columns are those of `History.episodes`.
+    """
+    setup = learner.setup
+    world = World(envs, setup.spaces, setup.seeds, "evaluation")
+    history = History(label, [seed.run for seed in setup.seeds], setup.gamma, window=max_steps)
+    finished = np.zeros(setup.runs, int)
+    while finished.min() < episodes:
+        obs, allowed = world.look()
+        actions: Array = learner.greedy(obs[:, None], None if allowed is None else allowed[:, None])[:, 0]
+        history.record(world.step(obs, actions))
+        for run, (length, *_) in enumerate(history.open):
+            if not length:
+                finished[run] += 1
+                world.obs[run] = None
+    return history.episodes.groupby("run").head(episodes).reset_index(drop=True)

@@ -1,0 +1,56 @@
+"""Checked settings, with errors that suggest the name that was meant."""
+
+import difflib
+import pkgutil
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import pydantic
+
+
+class Settings(pydantic.BaseModel):
+    """Base of every group of settings: frozen, finite, and closed to unknown keys."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        use_attribute_docstrings=False,
+        defer_build=True,
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], what: str = "setting") -> Self:
+        """Validate `values`, raising a `ValueError` that names the first fault in one line."""
+        for key in values:
+            require_known(key, cls.model_fields, what)
+        try:
+            return cls(**values)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            name = ".".join(map(str, fault["loc"][:1]))
+            message = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] == "missing":
+                raise ValueError(f"The {what} {name!r} is required.") from None
+            raise ValueError(
+                f"Bad {what} {name} = {fault['input']!r}: {message}" if name else message
+            ) from None
+
+
+def require_known(name: str, known: Iterable[str], what: str) -> None:
+    """Raise unless `name` is among `known`, suggesting the nearest one."""
+    names = sorted(known)
+    if name in names:
+        return
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
+    advice = f"Did you mean {nearest[0]!r}? Known: {', '.join(names)}." if names else "There are none."
+    raise ValueError(f"Unknown {what} {name!r}. {advice}")
+
+
+def import_object(path: str) -> Any:
+    """Import ``package.module:name``."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot import {path!r} (the form is package.module:name): {error}.") from error

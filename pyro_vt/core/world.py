@@ -1,0 +1,131 @@
+"""The runs' environments, stepped together, with everything they return checked and copied."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from pyro_vt.core.learner import Steps
+from pyro_vt.core.seeds import Seed
+from pyro_vt.core.spaces import LARGEST, Array, Spaces, layers
+from pyro_vt.core.storage import State
+
+
+def checked_step(
+    spaces: Spaces,
+    reward: Any,
+    next_obs: Any,
+    terminated: Any,
+    truncated: Any,
+    duration: Any,
+    next_allowed: Any,
+) -> tuple[float, Array, bool, bool, float, Array | None]:
+    """Check what followed an action, returning it in the order of `Steps`."""
+    reward = float(reward if isinstance(reward, float | int) else np.asarray(reward).item())
+    if not abs(reward) <= LARGEST:
+        raise ValueError(f"The reward is {reward}.")
+    if not 0 < duration < math.inf:
+        raise ValueError(f"The duration must be positive and finite, got {duration}.")
+    ended = terminated or (
+        truncated and not np.any(next_allowed)
+    )  # No action follows, so none need be legal.
+    mask = None if next_allowed is None or ended else spaces.mask(next_allowed)
+    return reward, spaces.pack(next_obs), bool(terminated), bool(truncated), float(duration), mask
+
+
+def stack_steps(spaces: Spaces, obs: Array, actions: Array, outcomes: Sequence[tuple[Any, ...]]) -> Steps:
+    """Join each run's `checked_step` into arrays."""
+    *columns, masks = zip(*outcomes, strict=True)
+    return Steps._make((obs, actions, *map(np.array, columns), _stack_masks(spaces, masks)))
+
+
+def _stack_masks(spaces: Spaces, masks: Sequence[Array | None]) -> Array | None:
+    for mask in masks:
+        if mask is not None:
+            return np.array([np.ones(spaces.actions, bool) if one is None else one for one in masks])
+    return None
+
+
+def time_limit(env: gym.Env[Any, Any]) -> int | None:
+    """Return the most steps that an episode can last, if a TimeLimit wrapper sets that."""
+    limits = [x._max_episode_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit)]
+    return min(limits, default=None)
+
+
+class World:
+    """One environment per run. Episode `k` of a run is reset with a seed from ``(seed, run, k)``.
+
+    Args:
+        envs: The environments.
+        spaces: Their common spaces.
+        seeds: The runs' seeds.
+        purpose: Names the stream of reset seeds, so that evaluation never shares training's.
+    """
+
+    def __init__(
+        self, envs: Sequence[gym.Env[Any, Any]], spaces: Spaces, seeds: Sequence[Seed], purpose: str = "reset"
+    ) -> None:
+        self.envs, self.spaces, self.seeds, self.purpose = envs, spaces, seeds, purpose
+        self.episodes = [0] * len(seeds)
+        self.obs: list[Array | None] = [None] * len(seeds)  # None between episodes.
+        self.masks: list[Array | None] = [None] * len(seeds)
+        self._marks: list[str] = []
+
+    def look(self) -> tuple[Array, Array | None]:
+        """Return the current observations and masks, first resetting runs that are between episodes."""
+        for run, current in enumerate(self.obs):
+            if current is None:
+                seed = self.seeds[run].integer(self.purpose, self.episodes[run])
+                obs, info = self.envs[run].reset(seed=seed)
+                self.episodes[run] += 1
+                self.masks[run] = self.spaces.mask(info["action_mask"]) if "action_mask" in info else None
+                self.obs[run] = self.spaces.pack(obs)
+        return np.array(self.obs), _stack_masks(self.spaces, self.masks)
+
+    def step(self, obs: Array, actions: Array) -> Steps:
+        """Take an action in each environment, from the observations that `look` gave."""
+        outcomes = []
+        for run, action in enumerate(actions.tolist()):
+            self.obs[run] = None  # Should the step fail, the environment's state is unknown.
+            next_obs, reward, terminated, truncated, info = self.envs[run].step(
+                action + self.spaces.first_action
+            )
+            duration, mask = info.get("duration", 1.0), info.get("action_mask")
+            outcome = checked_step(self.spaces, reward, next_obs, terminated, truncated, duration, mask)
+            self.follow(run, outcome)
+            outcomes.append(outcome)
+        return stack_steps(self.spaces, obs, actions, outcomes)
+
+    def follow(self, run: int, outcome: tuple[Any, ...]) -> None:
+        """Move a run to where a `checked_step` ended."""
+        _, next_obs, terminated, truncated, _, mask = outcome
+        self.obs[run], self.masks[run] = (None, None) if terminated or truncated else (next_obs, mask)
+
+    def pause(self) -> None:
+        """Note where each environment stands, for `resume`."""
+        self._marks = [_mark(env) for env in self.envs]
+
+    def resume(self) -> None:
+        """Drop the episode of each environment that no longer stands where `pause` left it."""
+        for run, env in enumerate(self.envs):
+            if self._marks[run : run + 1] != [_mark(env)]:
+                self.obs[run] = None
+
+    def state_dict(self) -> State:
+        """Return the position in each episode. The environments themselves are not stored."""
+        return {"episodes": self.episodes, "obs": self.obs, "masks": self.masks, "marks": self._marks}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        self.episodes, self.obs, self.masks = state["episodes"], state["obs"], state["masks"]
+        self._marks = state["marks"]
+
+
+def _mark(env: gym.Env[Any, Any]) -> str:
+    """Describe an environment's position by its random generator and its count of steps."""
+    generator = env.unwrapped._np_random
+    elapsed = [x._elapsed_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit)]
+    reset = [x.has_reset for x in layers(env) if isinstance(x, gym.wrappers.OrderEnforcing)]
+    return repr((generator and generator.bit_generator.state, elapsed, reset))

@@ -1,0 +1,1 @@
+"""Many runs of several methods on a family of tasks."""

@@ -1,0 +1,1 @@
+"""Learners of Q-functions: the variational methods and their rivals."""

@@ -1,0 +1,1 @@
+"""Solved tasks: sets of Q-functions, and how to get them."""
