@@ -1,0 +1,97 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from pyro_vt.envs.layout import load_layout
+from pyro_vt.envs.maze import Maze
+
+
+def distance_to_segments(origin, angle, segments):
+    """Intersect a ray with every segment, with no use of the grid."""
+    ray = np.array([math.cos(angle), math.sin(angle)])
+    offset, edge = segments[:, 0] - origin, segments[:, 1] - segments[:, 0]
+    system = np.stack(np.broadcast_arrays(ray, -edge), axis=-1)
+    length, along = np.linalg.solve(system, offset[..., None])[..., 0].T
+    return length[(length >= 0) & (along >= 0) & (along <= 1)].min(initial=np.inf)
+
+
+def test_builtin_mazes_are_distinct_connected_and_grouped_by_goal():
+    layouts = [load_layout(index) for index in range(20)]
+    goals = [tuple(layout.tiles("G")) for layout in layouts]
+    assert len(set(layouts)) == 20
+    assert len(set(goals)) == 4
+    for index, layout in enumerate(layouts):
+        assert layout.size == (10, 10)
+        assert goals[index] == goals[index // 5 * 5]
+        assert ndimage.label([[tile != "#" for tile in row] for row in layout.rows])[1] == 1
+
+
+def test_rays_match_plane_geometry():
+    env, sightings = Maze(".....\n.#G..\n.##..\n....#"), 0
+    corners = np.array([(2, 2), (3, 2), (3, 3), (2, 3)], float)
+    goal = np.stack([corners, np.roll(corners, 1, axis=0)], axis=1)
+    for seed in range(150):
+        obs, _ = env.reset(seed=seed)
+        x, y, heading = env.state
+        angles = heading + np.linspace(-math.pi / 2, math.pi / 2, 9)
+        lengths = [min(2, distance_to_segments((x, y), angle, env.walls)) for angle in angles]
+        seen = np.array([distance_to_segments((x, y), angle, goal) for angle in angles]) < lengths
+        expected = [x, y, math.cos(heading), math.sin(heading), *lengths, *seen]
+        np.testing.assert_allclose(obs, expected, atol=1e-6)
+        sightings += seen.sum()
+    assert sightings > 50
+
+
+def test_rays_along_the_axes():
+    env = Maze("...\n..G")
+    env.state = (1.5, 0.25, 0.0)
+    obs = np.array(env._observe())
+    assert obs[[4, 8, 12]] == pytest.approx([0.25, 1.5, 1.75])
+    assert obs[[13, 17, 21]].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("action", "change"), list(enumerate([(0.3, 0.4, 0), (0, 0, math.pi / 8), (0, 0, -math.pi / 8)]))
+)
+def test_actions_move_or_turn_with_noise(action, change):
+    env, start, states = Maze("..G\n...\n..."), (1.2, 1.2, math.atan2(4, 3)), []
+    env.reset(seed=0)
+    for _ in range(1_000):
+        env.state = start
+        env.step(action)
+        states.append(env.state)
+    np.testing.assert_allclose(np.mean(states, 0), np.add(start, change), atol=0.006)
+    np.testing.assert_allclose(np.std(states, 0), 0.05, atol=0.004)
+
+
+def test_the_robot_stops_at_a_wall():
+    env = Maze(".#G\n...")
+    env.reset(seed=0)
+    env.state = (0.8, 1.5, 0.0)
+    assert 0.98 < env.step(0)[0][0] < 1
+
+
+def test_no_move_crosses_a_wall_and_only_the_goal_pays():
+    env, rng, arrivals = Maze("G.#.\n.#..\n....\n.#.#"), np.random.default_rng(0), 0
+    env.reset(seed=0)
+    for action in rng.choice(3, size=4_000, p=[0.5, 0.4, 0.1]):
+        x, y, _ = env.state
+        _, reward, terminated, _, _ = env.step(action)
+        dx, dy = env.state[0] - x, env.state[1] - y
+        if dx or dy:
+            assert math.hypot(dx, dy) < distance_to_segments((x, y), math.atan2(dy, dx), env.walls)
+        assert reward == terminated == (env.state[0] < 1 and env.state[1] >= 3)
+        if terminated:
+            arrivals += 1
+            env.reset()
+    assert arrivals > 3
+
+
+def test_starts_cover_the_floor_evenly():
+    env = Maze("#G\n..")
+    env.reset(seed=0)
+    starts = np.array([env.reset()[0][:4] for _ in range(2_000)])
+    assert starts[:, 1].max() <= 1
+    np.testing.assert_allclose(starts.mean(0), [1, 0.5, 0, 0], atol=0.05)
