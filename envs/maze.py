@@ -52,7 +52,7 @@ class Maze(ScalarEnv):
         super().__init__(low, high, 3, render_mode)
         self.walls = self.layout.walls()
         self._floor = self.layout.tiles(FLOOR)
-        # Indexed [y][x]. The extra row and column of wall also answer to index -1, so they are all the border.
+        # Indexed [y][x]. The extra row and column also answer to index -1, and so make the whole border.
         self._grid = [[*row, WALL] for row in (*self.layout.rows[::-1], WALL * width)]
 
     def _start(self) -> State:

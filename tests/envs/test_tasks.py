@@ -9,21 +9,21 @@ from scipy import stats
 from pyro_vt.envs import TaskDistribution
 
 
-def draws(parameters, count=500):
+def draws(parameters, count=4_000):
     tasks, rng = TaskDistribution(parameters), np.random.default_rng(0)
     return [tasks.sample(rng) for _ in range(count)]
 
 
 def test_ranges_are_uniform_entry_by_entry():
     values = np.array([task["x"] for task in draws({"x": {"low": [0, 5], "high": [1, 9]}})])
-    assert stats.kstest(values[:, 0], stats.uniform(0, 1).cdf).pvalue > 0.01
-    assert stats.kstest(values[:, 1], stats.uniform(5, 4).cdf).pvalue > 0.01
-    assert abs(np.corrcoef(values.T)[0, 1]) < 0.15
+    assert stats.kstest(values[:, 0], stats.uniform(0, 1).cdf).pvalue > 0.001
+    assert stats.kstest(values[:, 1], stats.uniform(5, 4).cdf).pvalue > 0.001
+    assert abs(np.corrcoef(values.T)[0, 1]) < 0.05
 
 
 def test_log_ranges_are_log_uniform():
     values = [task["x"] for task in draws({"x": {"low": 1e-4, "high": 1, "log": True}})]
-    assert stats.kstest(values, stats.loguniform(1e-4, 1).cdf).pvalue > 0.01
+    assert stats.kstest(values, stats.loguniform(1e-4, 1).cdf).pvalue > 0.001
 
 
 def test_equal_bounds_fix_an_entry():
@@ -32,7 +32,7 @@ def test_equal_bounds_fix_an_entry():
 
 def test_choices_are_equally_likely():
     values = [task["x"] for task in draws({"x": {"choice": range(4)}})]
-    assert stats.chisquare(np.bincount(values, minlength=4)).pvalue > 0.01
+    assert stats.chisquare(np.bincount(values, minlength=4)).pvalue > 0.001
 
 
 def test_tasks_survive_json_and_make_environments():
