@@ -115,4 +115,5 @@ class History:
         self._metric_every, self._metric_rows = state["metric_every"], dict(state["metrics"])
 
     def __repr__(self) -> str:
-        return f"History({self.method!r}, steps={self.steps}, episodes={len(self._rows) // len(EPISODE_COLUMNS)})"
+        episodes = len(self._rows) // len(EPISODE_COLUMNS)
+        return f"History({self.method!r}, steps={self.steps}, episodes={episodes})"

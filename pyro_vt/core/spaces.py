@@ -34,6 +34,7 @@ class Spaces:
         actions: Number of actions.
         low: Lower bounds of an encoded observation, shape ``(inputs,)``; may be infinite.
         high: Upper bounds, likewise.
+        example: A valid packed observation.
     """
 
     def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
@@ -54,6 +55,7 @@ class Spaces:
         self._offsets = np.cumsum(widths) - widths
         self.size = len(widths)
         self.inputs = int(widths.sum())
+        self.example = np.clip(0, self._low, self._high)
         self.low = np.repeat(np.where(self._categorical, 0, self._low), widths)
         self.high = np.repeat(np.where(self._categorical, 1, self._high), widths)
 

@@ -1,0 +1,191 @@
+"""Equally weighted Gaussians over the weights, whatever the form of their covariance."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from .base import Generators, Guide
+from .bound import mixture_kl_bound
+from .mixture import EqualMixture
+from .prior import GaussianParts
+
+
+class Moments(NamedTuple):
+    """What a KL divergence needs of each covariance, in units of the prior's scale.
+
+    Attributes:
+        variance: The diagonal, shape ``(gaussians, size)``.
+        log_det: Shape ``(gaussians,)``.
+        along: The variance along each of some directions, shape ``(gaussians, directions)``.
+    """
+
+    variance: Tensor
+    log_det: Tensor
+    along: Tensor | None
+
+
+class GaussianGuide(Guide):
+    """Base of the Gaussian families. Subclasses say what the covariance holds beyond its diagonal.
+
+    Parameters have a leading axis of ``runs * components`` Gaussians. Covariances are kept in units
+    of the prior's scale, so that a stock optimiser's step cannot wreck them under a narrow prior.
+
+    Args:
+        model: A Pyro model with a ``"weights"`` site.
+        *args: Arguments to trace it with; optional.
+        components: How many Gaussians to mix.
+        start: Whether components start at the prior's mean, or each at one of its components.
+        generators: One per run.
+
+    Attributes:
+        loc: The means, shape ``(gaussians, size)``.
+        diagonal: The diagonal of the covariance's factor, likewise; its sign is ignored.
+        unit: The prior's scale, which broadcasts with `loc`.
+    """
+
+    unit: Tensor
+
+    def __init__(
+        self,
+        model: Callable[..., object],
+        *args: Any,
+        components: int = 1,
+        start: Literal["mean", "components"] = "mean",
+        generators: Generators = None,
+    ) -> None:
+        if components < 1:
+            raise ValueError(f"components must be at least 1, got {components}.")
+        self.components, self.start = components, start
+        super().__init__(model, *args, generators=generators)
+
+    def _setup(self, prior: Distribution) -> None:
+        parts = GaussianParts.of(prior)
+        self.has_bound = parts is not None
+        if parts is None:
+            low, middle, high = prior.sample((255,)).sort(0).values[[40, 127, 214]]  # One deviation each way.
+            parts = GaussianParts.of(dist.Normal(middle, (high - low) / 2).to_event(1))
+        assert parts is not None
+        self._seen = (prior, parts)
+        share = parts.log_weights.exp().unsqueeze(-1)
+        if self.start == "mean":
+            loc = (share * parts.locs).sum(1, keepdim=True).expand(-1, self.components, -1)
+        else:
+            loc = parts.locs[:, torch.arange(self.components) % parts.locs.shape[1]]
+        self.loc = nn.Parameter(loc.flatten(0, 1).clone())
+        self.diagonal = nn.Parameter(torch.ones_like(self.loc))
+        unit = (share / parts.variance).sum(1).rsqrt()
+        self.register_buffer("unit", unit.repeat_interleave(self.components, 0), persistent=False)
+        factor = None
+        if parts.factor is not None and parts.locs.shape[1] == 1:
+            factor = (parts.factor[:, 0] / unit.unsqueeze(1)).repeat_interleave(self.components, 0)
+        self._setup_covariance(factor)
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> Distribution:
+        self.prepare(*args, **kwargs)
+        if self.components == 1:
+            return self._gaussians(self.batch_shape)
+        return EqualMixture(self._gaussians(torch.Size([*self.batch_shape, self.components])))
+
+    @torch.no_grad()
+    def marginals(self) -> tuple[Tensor, Tensor, Tensor]:
+        loc = self.loc.detach().view(-1, self.components, self.size)
+        scale = self._moments(None, fused=True).variance.sqrt() * self.unit
+        return loc.new_full(loc.shape[:2], 1 / self.components), loc, scale.view_as(loc)
+
+    def _weights(self, count: int, generators: Generators, fused: bool) -> Tensor:
+        """Draw from every component, shape ``(runs, components, count, size)``."""
+        noise = self._noise(self.loc, (self.components, count, self._noise_size), generators)
+        offsets = self._spread(noise.flatten(0, 1), fused)
+        weights = torch.addcmul(self.loc.unsqueeze(1), offsets, self.unit.unsqueeze(1))
+        return weights.view(-1, self.components, count, self.size)
+
+    @torch.no_grad()
+    def sample(self, count: int, generators: Generators = None) -> Tensor:
+        generators = generators or self.generators
+        weights = self._weights(count, generators, fused=True)
+        if self.components > 1:
+            chosen = self._noise(self.loc, (self.components, count, 1), generators).argmax(1, keepdim=True)
+            weights = weights.gather(1, chosen.expand(-1, -1, -1, self.size))
+        return weights[:, 0].transpose(0, 1).view(count, *self.batch_shape, self.size)
+
+    def draw(self, particles: int, *, fused: bool = False) -> tuple[Tensor, Tensor]:
+        weights = self._weights(particles, self.generators, fused).flatten(1, 2).transpose(0, 1)
+        weights = weights.view(-1, *self.batch_shape, self.size)
+        return weights, weights.new_full(weights.shape[:-1], 1 / len(weights))
+
+    def kl(self, prior: Distribution, *, tighten: int = 0, fused: bool = False) -> Tensor:
+        parts = self._seen[1] if prior is self._seen[0] else GaussianParts.of(prior)
+        if parts is None:
+            raise ValueError(f"There is no closed-form bound on the KL divergence to {prior}.")
+        log_a = self.loc.new_full((self.components,), -math.log(self.components))
+        pairwise = self._pairwise_kl(parts, fused)
+        return mixture_kl_bound(pairwise, log_a, parts.log_weights, tighten=tighten).view(self.batch_shape)
+
+    def _pairwise_kl(self, prior: GaussianParts, fused: bool) -> Tensor:
+        """Compute ``KL(component i || prior's part j)``, shape ``(runs, i, j)``."""
+        runs, parts, size = prior.locs.shape
+        pairs = (runs, self.components, parts)
+        directions = None
+        if prior.directions is not None:
+            directions = prior.directions.flatten(1, 2).repeat_interleave(self.components, 0)
+            directions = directions * self.unit.unsqueeze(1)
+        variance, log_det, along = self._moments(directions, fused)
+        offset = self.loc.view(runs, -1, 1, size) - prior.locs.unsqueeze(1)
+        variance = (variance * self.unit.square()).view(runs, -1, 1, size)
+        if prior.variance.shape[-1] == 1:
+            spread = (offset.square().sum(-1) + variance.sum(-1)) / prior.variance.mT
+        else:
+            spread = ((offset.square() + variance) / prior.variance.unsqueeze(1)).sum(-1)
+        if prior.directions is not None and along is not None:
+            projected = offset.transpose(1, 2) @ prior.directions.mT
+            spread = spread - (projected.transpose(1, 2).square() + along.view(*pairs, -1)).sum(-1)
+        log_unit = self.unit.log().mean(-1).view(runs, -1, 1) * (2 * size)
+        constant = prior.log_det.unsqueeze(1) - log_unit - size
+        return (spread + constant - log_det.view(runs, -1, 1)) / 2
+
+    @torch.no_grad()
+    def descend(self, rate: Tensor) -> None:
+        """Step the covariance's parameters against their gradients, and clear those.
+
+        Args:
+            rate: The step size in each weight's row of the factor; broadcasts with `loc`.
+        """
+        for parameter in self.parameters():
+            if parameter is not self.loc:
+                self._descend(parameter, rate)
+
+    def _descend(self, parameter: Tensor, rate: Tensor) -> None:
+        if parameter.grad is not None:
+            parameter.sub_(bounded(parameter.grad * (rate if parameter.dim() == 2 else rate.unsqueeze(1))))
+            parameter.grad = None
+
+    @property
+    def _noise_size(self) -> int:
+        return self.size
+
+    @abstractmethod
+    def _setup_covariance(self, factor: Tensor | None) -> None:
+        """Start near ``I + factor.mT @ factor``, where `factor` is ``(gaussians, rank, size)``."""
+
+    @abstractmethod
+    def _spread(self, noise: Tensor, fused: bool) -> Tensor:
+        """Turn standard normals ``(gaussians, draws, noise size)`` into offsets from the means."""
+
+    @abstractmethod
+    def _moments(self, directions: Tensor | None, fused: bool) -> Moments:
+        """Summarise the covariances, given `directions` of shape ``(gaussians, directions, size)``."""
+
+    @abstractmethod
+    def _gaussians(self, batch_shape: torch.Size) -> Distribution:
+        """Return the components as one distribution."""
+
+
+def bounded(step: Tensor) -> Tensor:
+    """Limit a step, in place, to a size that no sound update nears and no sum of steps can overflow."""
+    return step.nan_to_num_(0.0).clamp_(-1e4, 1e4)

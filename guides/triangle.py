@@ -1,0 +1,146 @@
+"""Strictly lower-triangular matrices whose gradient is applied without ever being formed.
+
+A guide uses such a matrix L in three ways: ``noise @ L.mT``, ``directions @ L``, and its rows'
+squared norms. The gradient through the first two has the rank of the draws and directions, and
+through the third it rescales each row. So a step is one scaling and one thin product, in place.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .gaussian import bounded
+
+_dense_grad: Any = Tensor.grad
+
+
+class Triangle(nn.Parameter):
+    """A batch of strictly lower-triangular matrices, stored as panels of rows cut off at the diagonal.
+
+    `spread` and `summarise` return leaves. After ``.backward()``, their gradients are this
+    parameter's gradient in parts: `descend` applies them, and reading ``.grad`` assembles them,
+    so any stock optimiser still works.
+    """
+
+    count: int
+    width: int
+    _spreads: list[tuple[Tensor, Tensor]]
+    _summaries: list[tuple[Tensor, Tensor | None, Tensor | None]]
+
+    @staticmethod
+    def zeros(count: int, width: int, like: Tensor) -> "Triangle":
+        """Make `count` matrices of shape ``(width, width)``."""
+        triangle = Triangle(like.new_zeros(count * Triangle.entries(width)))
+        triangle.count, triangle.width, triangle._spreads, triangle._summaries = count, width, [], []
+        return triangle
+
+    @staticmethod
+    def entries(width: int) -> int:
+        """Return how many numbers one matrix stores."""
+        return sum((stop - start) * stop for start, stop in _rows(width))
+
+    def __deepcopy__(self, memo: dict[int, Any] | None) -> "Triangle":
+        twin = Triangle.zeros(self.count, self.width, self.data)
+        twin.data.copy_(self.data)
+        return twin
+
+    def _panels(self, storage: Tensor) -> Iterator[tuple[int, int, Tensor]]:
+        rows = _rows(self.width)
+        pieces = storage.split([self.count * (stop - start) * stop for start, stop in rows])
+        for (start, stop), piece in zip(rows, pieces, strict=True):
+            yield start, stop, piece.view(self.count, stop - start, stop)
+
+    def dense(self) -> Tensor:
+        """Return the matrices for plain autograd, shape ``(count, width, width)``."""
+        panels = [nn.functional.pad(panel, (0, self.width - stop)) for _, stop, panel in self._panels(self)]
+        return torch.cat(panels, dim=1).tril(-1)
+
+    def assign(self, index: int, matrix: Tensor) -> None:
+        """Set one matrix to the part of `matrix` below its diagonal."""
+        for start, stop, panel in self._panels(self.data):
+            panel[index] = matrix[start:stop, :stop].tril(start - 1)
+
+    def spread(self, noise: Tensor) -> Tensor:
+        """Compute ``noise @ L.mT`` for `noise` of shape ``(count, draws, width)``."""
+        panels = self._panels(self.data)
+        product = torch.cat([torch.bmm(noise[..., :stop], panel.mT) for _, stop, panel in panels], dim=-1)
+        if torch.is_grad_enabled():
+            self._spreads.append((product.requires_grad_(), noise))
+        return product
+
+    def summarise(self, directions: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Compute the rows' squared norms ``(count, width)``, and ``directions @ L`` if given any."""
+        norms = []
+        product = None if directions is None else torch.zeros_like(directions)
+        for start, stop, panel in self._panels(self.data):
+            norms.append(torch.linalg.vector_norm(panel, dim=-1))
+            if directions is not None and product is not None:
+                product[..., :stop] += torch.bmm(directions[..., start:stop], panel)
+        squares = torch.cat(norms, dim=-1).square_()
+        if torch.is_grad_enabled():
+            leaf = None if product is None else product.requires_grad_()
+            self._summaries.append((squares.requires_grad_(), directions, leaf))
+        return squares, product
+
+    def _take_parts(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Hand over the pending gradient, ``scaling[..., None] * L + tril(left.mT @ right)``."""
+        pairs = [(product.grad, noise) for product, noise in self._spreads if product.grad is not None]
+        scaling = self.new_zeros(self.count, self.width)
+        for squares, directions, product in self._summaries:
+            if squares.grad is not None:
+                scaling.add_(squares.grad, alpha=2)
+                if directions is not None and product is not None and product.grad is not None:
+                    pairs.append((directions, product.grad))
+        pending = pairs or any(squares.grad is not None for squares, *_ in self._summaries)
+        self._spreads, self._summaries = [], []
+        if not pending:
+            return None
+        nothing = scaling.unsqueeze(1)[:, :0]
+        left, right = (torch.cat(side, dim=1) for side in zip((nothing, nothing), *pairs, strict=True))
+        return scaling, left, right
+
+    def _scale_and_add(self, storage: Tensor, scaling: Tensor, left: Tensor, right: Tensor) -> None:
+        for start, stop, panel in self._panels(storage):
+            panel.mul_(scaling[:, start:stop, None])
+            panel.baddbmm_(left[..., start:stop].mT, right[..., :stop]).tril_(start - 1)
+
+    def descend(self, rate: Tensor) -> None:
+        """Subtract `rate`, which broadcasts with ``(count, width)``, times each row's gradient."""
+        if (dense := _dense_grad.__get__(self)) is not None:
+            dense = self.grad  # Any parts belong to the matrices as they are now, so join them first.
+            rows = rate.expand(self.count, self.width).unsqueeze(-1)
+            for (start, stop, panel), (*_, grad) in zip(
+                self._panels(self.data), self._panels(dense), strict=True
+            ):
+                panel.sub_(bounded(grad * rows[:, start:stop]))
+            self.grad = None
+        elif (parts := self._take_parts()) is not None:
+            scaling, left, right = parts
+            kept = (1 - rate * scaling).nan_to_num_(1.0).clamp_(0, 1)
+            self._scale_and_add(
+                self.data, kept, bounded(left * -rate.unsqueeze(1)), right.nan_to_num_(0, 0, 0)
+            )
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient, assembled from its parts when first read."""
+        grad = _dense_grad.__get__(self)
+        if (parts := self._take_parts()) is not None:
+            assembled = self.data.clone()
+            self._scale_and_add(assembled, *parts)
+            self.grad = grad = assembled if grad is None else grad + assembled
+        return grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self._spreads, self._summaries = [], []
+        _dense_grad.__set__(self, value)
+
+
+def _rows(width: int) -> list[tuple[int, int]]:
+    """Cut rows into panels of about 128, aligned for vector instructions. Each adds some overhead."""
+    panels = min(max(round(width / 128), 1), 16)
+    return list(pairwise([*(16 * round(width * i / panels / 16) for i in range(panels)), width]))

@@ -1,0 +1,88 @@
+"""The agent that users hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from pyro_vt.agents.base import BaseAgent
+from pyro_vt.agents.methods import DEFAULT_METHOD
+from pyro_vt.core.spaces import Spaces
+from pyro_vt.learners.base import QLearner, QValues
+from pyro_vt.learners.variational import PosteriorLearner
+from pyro_vt.models import Batch, GibbsModel
+from pyro_vt.sources.sources import Sources
+
+
+class Agent(BaseAgent):
+    """Learns a Q-function for one task, starting from those of related tasks.
+
+    Args:
+        env: The target task, or only its `Spaces` when the loop is not ours.
+        sources: Solved tasks. Only ``nt`` and ``ddqn`` do without.
+        method: A name from the table of methods.
+        seed: Fixes the agent's draws and every reset of `env`. By default a fresh one is drawn.
+        gamma: The discount. By default the sources', or else 0.99.
+        device: Where tensors live.
+        **settings: Any setting of the method, such as ``guide`` or ``lam``.
+    """
+
+    learner: QLearner
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any] | Spaces,
+        sources: Sources | None = None,
+        *,
+        method: str = DEFAULT_METHOD,
+        seed: int | None = None,
+        gamma: float | None = None,
+        device: str = "cpu",
+        **settings: Any,
+    ) -> None:
+        if sources is not None and not isinstance(sources, Sources):
+            raise TypeError(f"sources must be a vt.Sources, got {type(sources).__name__}.")
+        if gamma is None:
+            gamma = 0.99 if sources is None or sources.gamma is None else sources.gamma
+        super().__init__(env, sources, method=method, seed=seed, gamma=gamma, device=device, **settings)
+
+    def q_values(self, obs: Any, draws: int = 256) -> QValues:
+        """Return the mean, standard deviation and probability of being best of each action's value.
+
+        Args:
+            obs: One observation, or several along leading axes.
+            draws: Posterior draws to summarise. They are the same on every call.
+        """
+        packed = self.spaces.pack_many(obs)
+        summary = self.learner.q_values(packed.reshape(1, -1, self.spaces.size), draws)
+        return QValues(*(part.reshape(*packed.shape[:-1], self.spaces.actions) for part in summary))
+
+    @property
+    def posterior(self) -> PosteriorLearner:
+        """The learner, if its method is variational."""
+        if not isinstance(self.learner, PosteriorLearner):
+            raise ValueError(f"The method {self.method!r} keeps no posterior. Use fvt, gvt or C-mgvt.")
+        return self.learner
+
+    @property
+    def model(self) -> GibbsModel:
+        """The Pyro model, called with a batch from `sample_batch`."""
+        return self.posterior.model
+
+    @property
+    def guide(self) -> Any:
+        """The Pyro guide."""
+        return self.posterior.guide
+
+    @property
+    def optim(self) -> Any:
+        """The Pyro optimiser."""
+        return self.posterior.optim
+
+    def sample_batch(self) -> Batch:
+        """Draw transitions from the replay, as each update does."""
+        return self.posterior.sample_batch()
+
+    @classmethod
+    def _load_sources(cls, state: Mapping[str, Any], code: dict[str, Any]) -> Sources:
+        return Sources.from_state(state)

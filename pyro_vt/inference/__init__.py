@@ -1,0 +1,1 @@
+"""The ELBO and the optimisers that `pyro.infer.SVI` runs."""

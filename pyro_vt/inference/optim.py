@@ -1,0 +1,61 @@
+"""The paper's optimiser: Adam on a guide's means, plain gradient steps on its covariance's factor."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from pyro_vt.core.storage import State
+from pyro_vt.guides import GaussianGuide
+from pyro_vt.inference.adam import Adam
+
+LARGEST_RATE = 0.25
+"""In the prior's units the KL term has curvature 2, so a step of this size never overshoots it."""
+
+
+class AdamSGD(PyroOptim):
+    """Updates one Gaussian guide. A Cholesky factor is stepped in place, its gradient never formed.
+
+    Args:
+        guide: The guide, already set up.
+        loss_scale: Returns lambda / N. Step sizes refer to the loss times this (the paper's equation 2).
+        lr: Adam's step size.
+        factor_lr: The step size on the factor, in the weights' own units.
+        min_scale: Floor of the factor's diagonal, in the same units.
+    """
+
+    def __init__(
+        self,
+        guide: GaussianGuide,
+        loss_scale: Callable[[], float],
+        *,
+        lr: float,
+        factor_lr: float,
+        min_scale: float,
+    ) -> None:
+        super().__init__(torch.optim.SGD, {})
+        self.guide, self.loss_scale = guide, loss_scale
+        self.adam = Adam(guide.loc, lr)
+        self._rate = factor_lr / guide.unit.square()
+        self._floor = (min_scale / guide.unit).clamp(max=1)
+
+    @torch.no_grad()
+    def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
+        guide, scale = self.guide, self.loss_scale()
+        if {id(parameter) for parameter in params} != {id(parameter) for parameter in guide.parameters()}:
+            raise ValueError(
+                "AdamSGD updates its own guide and nothing else. Use an optimiser from pyro.optim."
+            )
+        if guide.loc.grad is not None:
+            self.adam.step(guide.loc.grad.mul_(scale))
+            guide.loc.grad = None
+        guide.descend((self._rate * scale).clamp_(max=LARGEST_RATE))
+        guide.diagonal.clamp_(min=self._floor)
+
+    def get_state(self) -> State:
+        return self.adam.state_dict()
+
+    def set_state(self, state_dict: State) -> None:
+        self.adam.load_state_dict(state_dict)

@@ -1,0 +1,112 @@
+"""What all learners of Q-functions share: a replay, greedy choice, and their beliefs about values."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from pyro_vt.core.learner import BatchLearner, Setup
+from pyro_vt.core.seeds import Seed
+from pyro_vt.core.settings import Settings
+from pyro_vt.core.spaces import Array
+from pyro_vt.learners.replay import Replay
+from pyro_vt.models import QFunction, masked
+
+ROWS_AT_ONCE = 2048
+"""Observations evaluated together, which bounds the memory of a large query."""
+
+
+class QSettings(Settings):
+    """Settings of every method that learns a Q-function.
+
+    Attributes:
+        replay_size: Transitions kept.
+    """
+
+    replay_size: int = Field(50_000, ge=1, le=100_000_000)
+
+
+class QValues(NamedTuple):
+    """What an agent believes about action values. Each array has shape ``(..., actions)``.
+
+    Attributes:
+        mean: The expected value.
+        std: Its standard deviation; zero for a method that keeps no posterior.
+        p_best: The probability that the action is the best one.
+    """
+
+    mean: Array
+    std: Array
+    p_best: Array
+
+
+class QLearner(BatchLearner):
+    """Base of the learners that hold a Q-function."""
+
+    def __init__(self, setup: Setup, settings: Any) -> None:
+        super().__init__(setup, settings)
+        for sources in setup.sources:
+            if sources is not None:
+                setup.spaces.require_match(sources.spaces, "the sources")
+        self.replay = Replay(setup, settings.replay_size)
+
+    @abstractmethod
+    def values(self, obs: Tensor) -> Tensor:
+        """Give the values ``(runs, n, actions)`` that greedy actions follow, for encoded `obs`."""
+
+    @abstractmethod
+    def point_estimate(self, run: int) -> tuple[QFunction, Tensor]:
+        """Return an architecture and weights that compute one run's `values`."""
+
+    def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
+        """Fix `count` draws of the Q-function, as a map from observations to ``(draws, runs, n, actions)``.
+
+        The learner's own random streams are left as they were.
+        """
+        return lambda obs: self.values(obs).unsqueeze(0)
+
+    def encode(self, obs: Array) -> Tensor:
+        """Turn packed observations into a network's inputs."""
+        return torch.as_tensor(self.setup.spaces.encode(obs), device=self.setup.device)
+
+    def best(self, values: Tensor, allowed: Array | None) -> Array:
+        """Return the position of the largest allowed value along the last axis."""
+        mask = None if allowed is None else torch.as_tensor(allowed, device=values.device)
+        return masked(values, mask).cpu().numpy().argmax(-1)
+
+    @torch.no_grad()
+    def greedy(self, obs: Array, allowed: Array | None) -> Array:
+        pieces = self.encode(obs).split(ROWS_AT_ONCE, dim=1)
+        return self.best(torch.cat([self.values(piece) for piece in pieces], dim=1), allowed)
+
+    @torch.no_grad()
+    def q_values(self, obs: Array, draws: int) -> QValues:
+        """Summarise `draws` draws of the values at packed `obs`; arrays are ``(runs, n, actions)``."""
+        sampler, summaries = self.value_sampler(draws), []
+        for piece in self.encode(obs).split(max(16 * ROWS_AT_ONCE // draws, 1), dim=1):
+            values = sampler(piece)
+            best = (values == values.amax(-1, keepdim=True)).float()
+            mean = values.mean(0)
+            std = (values - mean).square().mean(0).sqrt()
+            summaries.append(torch.stack([mean, std, (best / best.sum(-1, keepdim=True)).mean(0)]))
+        return QValues(*torch.cat(summaries, dim=2).cpu().numpy())
+
+
+class TorchStreams:
+    """One Torch generator per run."""
+
+    def __init__(self, seeds: Sequence[Seed], purpose: str, device: str = "cpu") -> None:
+        self.generators = [torch.Generator(device).manual_seed(seed.integer(purpose)) for seed in seeds]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the generators' positions."""
+        return {"positions": np.stack([generator.get_state().numpy() for generator in self.generators])}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Move the generators to saved positions."""
+        for generator, position in zip(self.generators, state["positions"], strict=True):
+            generator.set_state(torch.tensor(position))

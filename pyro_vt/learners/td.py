@@ -1,0 +1,174 @@
+"""Epsilon-greedy TD learning of one Q-function: ``nt``, ``ddqn``, ``ft`` and ``ft-greedy``."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from pyro_vt.core.learner import Setup, Steps
+from pyro_vt.core.seeds import Streams
+from pyro_vt.core.spaces import Array, Spaces
+from pyro_vt.inference.adam import Adam
+from pyro_vt.learners.base import QLearner, QSettings, TorchStreams
+from pyro_vt.models import (
+    MLP,
+    Features,
+    QFunction,
+    RadialGrid,
+    Standardised,
+    double_td_error,
+    less_gain,
+    mellow_td_error,
+)
+
+
+class TDSettings(QSettings):
+    """Settings of the methods that keep no posterior.
+
+    Attributes:
+        start: ``"scratch"``, or ``"source"`` for one source chosen at random.
+        target: ``"mellow"`` is the paper's residual-gradient TD error; ``"double"`` is Double DQN's.
+        hidden: Widths of a new network's hidden layers; none for a linear function. By default the
+            sources' architecture where they share a plain one, and otherwise two layers of 64.
+        grid: Put this many radial features along each axis of a bounded observation.
+        scale_inputs: Map bounded observations to [-1, 1] in a new network.
+        kappa: Sharpness of the mellowmax.
+        psi: Share of the gradient that flows through the mellow target.
+        criterion: ``"discounted"``, or ``"average"`` for reward per unit of time.
+        target_period: Updates between copies to Double DQN's frozen network.
+        batch_size: Transitions in each update.
+        updates: Updates after each step.
+        lr: Adam's step size.
+        epsilon_start: Probability of a random action at first.
+        epsilon_end: The same after `explore_steps`.
+        explore_steps: Steps over which it falls.
+    """
+
+    start: Literal["scratch", "source"] = "scratch"
+    target: Literal["mellow", "double"] = "mellow"
+    hidden: tuple[PositiveInt, ...] | None = None
+    grid: int | None = Field(None, ge=2)
+    scale_inputs: bool = True
+    kappa: float = Field(100.0, gt=0)
+    psi: float = Field(0.5, ge=0, le=1)
+    criterion: Literal["discounted", "average"] = "discounted"
+    target_period: int = Field(500, ge=1)
+    batch_size: int = Field(50, ge=1, le=1_000_000)
+    updates: int = Field(1, ge=0, le=1_000)
+    lr: float = Field(1e-3, gt=0)
+    epsilon_start: float = Field(1.0, ge=0, le=1)
+    epsilon_end: float = Field(0.02, ge=0, le=1)
+    explore_steps: int = Field(3_000, ge=1)
+
+
+def new_architecture(spaces: Spaces, settings: TDSettings) -> MLP:
+    """Build the network that `settings` describe."""
+    bounded = (spaces.high > spaces.low) & (np.maximum(-spaces.low, spaces.high) < 1e6)
+    low, high = np.where(bounded, spaces.low, -1.0), np.where(bounded, spaces.high, 1.0)
+    features = Features(spaces.inputs)
+    if settings.grid is not None:
+        if not bounded.all():
+            raise ValueError(
+                f"grid needs finite bounds on every observation, got {spaces.observation_space}."
+            )
+        features = RadialGrid(spaces.inputs, tuple(low.tolist()), tuple(high.tolist()), settings.grid)
+    elif settings.scale_inputs and spaces.inputs == spaces.size:  # One-hot inputs are best left sparse.
+        centre, scale = (high + low) / 2, (high - low) / 2
+        features = Standardised(spaces.inputs, tuple(centre.tolist()), tuple(scale.tolist()))
+    hidden = (64, 64) if settings.hidden is None else settings.hidden
+    return MLP(features, hidden, spaces.actions, bias=bool(hidden) or settings.grid is None)
+
+
+def _starting_point(setup: Setup, settings: TDSettings, run: int) -> tuple[QFunction, Tensor]:
+    sources, seed = setup.sources[run], setup.seeds[run]
+    if settings.start == "source":
+        if sources is None:
+            raise ValueError('This method fine-tunes a source. Pass some, or use method="ddqn".')
+        source = sources[int(seed.rng("start").integers(len(sources)))]
+        return source.q, source.weights
+    shapes = {source.q for source in sources or ()}
+    q = shapes.pop() if len(shapes) == 1 and settings.hidden is None and settings.grid is None else None
+    if not isinstance(q, MLP):
+        q = new_architecture(setup.spaces, settings)
+    return q, q.initial(TorchStreams([seed], "initial").generators[0])
+
+
+class TDLearner(QLearner):
+    """Minimises the squared TD error of one weight vector per run, by Adam."""
+
+    settings_type = TDSettings
+    parts = ("replay", "exploration", "weights", "frozen", "adam")
+    settings: TDSettings
+
+    def __init__(self, setup: Setup, settings: TDSettings) -> None:
+        super().__init__(setup, settings)
+        starts = [_starting_point(setup, settings, run) for run in range(setup.runs)]
+        self.q = starts[0][0]
+        self.weights = torch.stack([weights for _, weights in starts]).to(setup.device).requires_grad_()
+        self.frozen = self.weights.detach().clone()
+        self.adam = Adam(self.weights, settings.lr)
+        self.exploration = Streams(setup.seeds, "exploration")
+        self._loss: Tensor | None = None
+
+    @classmethod
+    def can_batch(cls, setup: Setup, settings: Any) -> bool:
+        return len({_starting_point(setup, settings, run)[0] for run in range(setup.runs)}) == 1
+
+    def start_from(self, weights: Tensor) -> None:
+        """Replace the weights, given shape ``(runs, size)`` or ``(size,)``."""
+        self.weights.data.copy_(weights)
+        self.frozen.copy_(weights)
+
+    @property
+    def epsilon(self) -> float:
+        """The current probability of a random action."""
+        settings = self.settings
+        done = min(self.replay.total / settings.explore_steps, 1.0)
+        return settings.epsilon_start + done * (settings.epsilon_end - settings.epsilon_start)
+
+    def act(self, obs: Array, allowed: Array | None) -> Array:
+        draws = self.exploration.uniform(1 + self.setup.spaces.actions)
+        values = self.values(self.encode(obs[:, None]))[:, 0].cpu().numpy()
+        values = np.where(draws[:, :1] < self.epsilon, 0, values)
+        if allowed is not None:
+            values = np.where(allowed, values, -np.inf)
+        # Exploring makes all actions tie, and ties are broken at random.
+        return np.where(values == values.max(-1, keepdims=True), draws[:, 1:], -1).argmax(-1)
+
+    def observe(self, steps: Steps) -> None:
+        self.replay.add(steps)
+        for _ in range(self.settings.updates):
+            self.update()
+
+    @torch.enable_grad()
+    def update(self) -> None:
+        """Take one gradient step on a fresh batch."""
+        settings, batch = self.settings, self.replay.sample(self.settings.batch_size)
+        gamma = 1.0 if settings.criterion == "average" else self.setup.gamma
+        if settings.target == "mellow":
+            error = mellow_td_error(
+                self.q, self.weights, batch, gamma=gamma, kappa=settings.kappa, psi=settings.psi
+            )
+        else:
+            if self.adam.steps % settings.target_period == 0:
+                self.frozen.copy_(self.weights.detach())
+            error = double_td_error(self.q, self.weights, self.frozen, batch, gamma=gamma)
+        if settings.criterion == "average":
+            error = less_gain(error, batch.duration)
+        self._loss = error.detach()
+        (gradient,) = torch.autograd.grad(error, self.weights, self._loss * (2 / settings.batch_size))
+        self.adam.step(gradient)
+
+    def values(self, obs: Tensor) -> Tensor:
+        return self.q(self.weights.detach(), obs)
+
+    def point_estimate(self, run: int) -> tuple[QFunction, Tensor]:
+        return self.q, self.weights[run].detach().clone()
+
+    def metrics(self) -> dict[str, Array]:
+        if self._loss is None:
+            return {}
+        loss = self._loss.square().mean(-1).cpu().numpy()
+        return {"td_loss": loss, "epsilon": np.full(self.setup.runs, self.epsilon)}

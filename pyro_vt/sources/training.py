@@ -1,0 +1,116 @@
+"""Solving source tasks, many at once."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from pyro_vt.agents.methods import Method
+from pyro_vt.core.learner import Setup
+from pyro_vt.core.loop import Loop, evaluate
+from pyro_vt.core.seeds import Seed
+from pyro_vt.core.spaces import Spaces
+from pyro_vt.core.world import time_limit
+from pyro_vt.learners.td import TDLearner
+from pyro_vt.models import MLP
+from pyro_vt.sources.sources import Source, Sources
+
+UNLIMITED_EVALUATION = 1_000
+"""Length of an evaluation episode in an environment with no time limit."""
+
+
+def train(
+    envs: Sequence[gym.Env[Any, Any]],
+    steps: int,
+    *,
+    method: str = "ddqn",
+    seed: int = 0,
+    gamma: float = 0.99,
+    names: Sequence[str] | None = None,
+    tasks: Sequence[Mapping[str, Any]] | None = None,
+    eval_envs: Sequence[gym.Env[Any, Any]] | None = None,
+    evaluations: int = 10,
+    eval_episodes: int = 10,
+    first_run: int = 0,
+    device: str = "cpu",
+    progress: Callable[[int], None] | None = None,
+    **settings: Any,
+) -> Sources:
+    """Learn a Q-function for each environment, all from the same initial weights.
+
+    Each keeps the checkpoint whose greedy policy scored best.
+
+    Args:
+        envs: The source tasks, with equal spaces.
+        steps: Steps in each.
+        method: ``"ddqn"``, or ``"nt"`` for the paper's mellow TD error.
+        seed: Fixes the initial weights and all else.
+        gamma: The discount.
+        names: A name for each source.
+        tasks: Parameters to record. By default, the plain keywords given to `gymnasium.make`.
+        eval_envs: Where to score checkpoints. By default, copies of `envs`.
+        evaluations: How many checkpoints, evenly spaced.
+        eval_episodes: Episodes for each score.
+        first_run: The number of the first environment, when a larger set is trained in parts.
+        device: Where tensors live.
+        progress: Called with the number of steps taken since its last call.
+        **settings: Any setting of the method. Exploration lasts 30% of `steps` by default.
+    """
+    if not envs or steps < 1 or evaluations < 1 or eval_episodes < 1:
+        raise ValueError("Training needs at least one environment, step, evaluation and evaluation episode.")
+    for what, given in {"names": names, "tasks": tasks, "eval_envs": eval_envs}.items():
+        if given is not None and len(given) != len(envs):
+            raise ValueError(f"There are {len(envs)} environments but {len(given)} {what}.")
+    spaces = Spaces.of(envs[0])
+    for index, env in enumerate(envs):
+        spaces.require_match(Spaces.of(env), f"environment {index}")
+    runs = range(first_run, first_run + len(envs))
+    setup = Setup(spaces, [Seed(seed, run) for run in runs], [None] * len(envs), gamma, envs, device)
+    learner = Method.named(method).build(setup, {"explore_steps": max(steps * 3 // 10, 1), **settings})
+    if not isinstance(learner, TDLearner) or not isinstance(learner.q, MLP):
+        raise ValueError(f'Sources are trained by "ddqn" or "nt", not {method!r}.')
+    learner.start_from(learner.q.initial(torch.Generator().manual_seed(Seed(seed).integer("initial"))))
+
+    eval_envs = eval_envs or copy.deepcopy(envs)
+    horizon = time_limit(eval_envs[0]) or UNLIMITED_EVALUATION
+
+    def scores(episodes: int) -> Any:
+        returns = evaluate(learner, eval_envs, episodes, max_steps=horizon).discounted_return
+        return returns.to_numpy().reshape(len(envs), episodes)
+
+    loop, best, best_scores = (
+        Loop(learner, method),
+        learner.weights.detach().clone(),
+        np.full(len(envs), -np.inf),
+    )
+    for start, stop in pairwise(np.unique(np.linspace(0, steps, evaluations + 1).astype(int)).tolist()):
+        loop.run(stop - start, progress and (lambda _: progress(1)))
+        current = scores(eval_episodes).mean(-1)
+        improved = torch.as_tensor(current >= best_scores)
+        best[improved], best_scores = learner.weights.detach()[improved], np.maximum(current, best_scores)
+
+    # The episodes that chose a checkpoint flatter it, so the recorded score comes from others.
+    learner.start_from(best)
+    final = scores(2 * eval_episodes)[:, eval_episodes:].mean(-1).tolist()
+    names = names or [f"source-{run}" for run in runs]
+    tasks = tasks or [_plain_keywords(env) for env in envs]
+    members = [
+        Source(name, learner.q, weights.clone(), task, score, origin=f"seed {seed}")
+        for name, weights, task, score in zip(names, best.cpu(), tasks, final, strict=True)
+    ]
+    return Sources(members, spaces, gamma)
+
+
+def _plain_keywords(env: gym.Env[Any, Any]) -> dict[str, Any]:
+    keywords = env.spec.kwargs if env.spec else {}
+    return {k: np.asarray(v).tolist() for k, v in keywords.items() if _is_plain(v) and k != "render_mode"}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, str | int | float) for item in value)
+    return isinstance(value, str | int | float | np.number)
