@@ -19,7 +19,7 @@ class CholeskyGuide(GaussianGuide):
         needed = count * Triangle.entries(self.size) * self.loc.element_size()
         if needed > MOST_BYTES:
             raise ValueError(
-                f"The Cholesky guide needs {needed / 2**30:,.1f} GiB for {count} factor(s) over {self.size:,} "
+                f"The Cholesky guide needs {needed / 2**30:,.1f} GiB for {count} x {self.size:,} "
                 f'weights, and its limit is {MOST_BYTES / 2**30:.0f} GiB. Use guide="low-rank" or "diagonal".'
             )
         self.lower = Triangle.zeros(count, self.size, self.loc)

@@ -9,7 +9,7 @@ from pyro_vt.agents.base import BaseAgent
 from pyro_vt.agents.methods import DEFAULT_METHOD
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.learners.base import QLearner, QValues
-from pyro_vt.learners.variational import PosteriorLearner
+from pyro_vt.learners.posterior import PosteriorLearner
 from pyro_vt.models import Batch, GibbsModel
 from pyro_vt.sources.sources import Sources
 
@@ -56,6 +56,11 @@ class Agent(BaseAgent):
         packed = self.spaces.pack_many(obs)
         summary = self.learner.q_values(packed.reshape(1, -1, self.spaces.size), draws)
         return QValues(*(part.reshape(*packed.shape[:-1], self.spaces.actions) for part in summary))
+
+    def trust(self) -> dict[str, float]:
+        """Say how far the agent relies on each source, most first. What is short of one goes to none."""
+        shares = self.posterior.trust()[0].tolist()
+        return dict(sorted(zip(self.sources.names, shares, strict=True), key=lambda item: -item[1]))
 
     @property
     def posterior(self) -> PosteriorLearner:

@@ -89,9 +89,14 @@ def read_config(target: PathLike) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     family = config.get("family")
     if isinstance(family, dict) and "sources" in family:  # Files are named relative to the configuration.
-        listed = family["sources"] if isinstance(family["sources"], list) else [family["sources"]]
-        family["sources"] = [x if x in families.names() else str((path.parent / x).resolve()) for x in listed]
+        family["sources"] = _beside(path.parent, family["sources"])
     return config
+
+
+def _beside(folder: Path, files: Any) -> Any:
+    if isinstance(files, list):
+        return [_beside(folder, file) for file in files]
+    return files if files in families.names() else str((folder / files).resolve())
 
 
 def override(config: dict[str, Any], assignment: str) -> None:

@@ -76,5 +76,5 @@ def _claim(folder: Path, description: dict[str, Any]) -> None:
     if found != description or list(found["methods"]) != list(description["methods"]):
         differing = [key for key in description if found.get(key) != description[key]] or ["methods"]
         raise ValueError(
-            f"{folder} holds another experiment, which differs in {', '.join(differing)}. Choose another folder."
+            f"{folder} holds another experiment (differing in {', '.join(differing)}). Choose another folder."
         )

@@ -61,7 +61,7 @@ class Replay:
             self._rows = np.pad(self._rows, ((0, 0), (0, grown - held), (0, 0)))
 
     def sample(self, count: int) -> Batch:
-        """Draw `count` transitions per run, uniformly with replacement. Tensors are ``(runs, count, ...)``."""
+        """Draw `count` transitions per run, uniformly with replacement, giving ``(runs, count, ...)``."""
         return self.at((self._streams.uniform(count) * len(self)).astype(np.intp))
 
     def everything(self, most: int | None = None) -> Batch:

@@ -1,13 +1,9 @@
 """Variational transfer (Tirinzoni et al., 2018, algorithm 1): draw weights, act greedily, store, update."""
 
-import math
-import warnings
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from pydantic import Field
-from pyro.infer import SVI
 from torch import Tensor
 
 from pyro_vt.core.learner import Setup, Steps
@@ -17,9 +13,9 @@ from pyro_vt.core.storage import State
 from pyro_vt.guides import GUIDES, GaussianGuide
 from pyro_vt.inference.elbo import KLBoundELBO
 from pyro_vt.inference.optim import AdamSGD
-from pyro_vt.inference.scope import Scope
-from pyro_vt.learners.base import QLearner, QSettings, TorchStreams
-from pyro_vt.models import Batch, GibbsModel, QFunction, gaussian_prior, mixture_prior
+from pyro_vt.learners.base import QSettings
+from pyro_vt.learners.posterior import PosteriorLearner
+from pyro_vt.models import GibbsModel, QFunction, gaussian_prior, mixture_prior
 
 LARGEST_CHOLESKY = 2_000
 """Above this many weights the default guide is low-rank."""
@@ -67,67 +63,6 @@ class VariationalSettings(QSettings):
     lr: float = Field(1e-3, gt=0)
     factor_lr: float = Field(1e-4, ge=0)
     min_scale: float = Field(1e-4, gt=0)
-
-
-class PosteriorLearner(QLearner):
-    """Base of the learners whose every update is one `SVI.step` on a `GibbsModel`.
-
-    With one run, the model, the guide and their batches have no ``runs`` axis.
-    """
-
-    model: GibbsModel
-    guide: Any
-    optim: Any
-    elbo: KLBoundELBO
-
-    def __init__(self, setup: Setup, settings: Any) -> None:
-        super().__init__(setup, settings)
-        self.scope = Scope()
-        self.noise = TorchStreams(setup.seeds, "weights", setup.device)
-
-    def shaped(self, value: Any) -> Any:
-        """Drop the ``runs`` axis from a tensor or a `Batch` if there is only one run."""
-        if self.setup.runs > 1:
-            return value
-        if isinstance(value, Tensor):
-            return value[0]
-        return value._make(x[0] if isinstance(x, Tensor) else x for x in value)
-
-    def sample_batch(self) -> Batch:
-        """Draw the argument of the next `SVI.step`."""
-        return self.shaped(self.replay.sample(self.settings.batch_size))
-
-    def update(self, batch: Batch) -> None:
-        """Take one `SVI.step`."""
-        with self.scope(), torch.enable_grad():
-            loss = self.svi.step(batch)
-        if not math.isfinite(loss):
-            warnings.warn(
-                "An update overflowed and was left out. Rescale the rewards, or raise lam.", stacklevel=2
-            )
-
-    def _start_svi(self) -> None:
-        self.svi = SVI(self.model, self.guide, self.optim, self.elbo)
-
-    def sample_weights(self, count: int, purpose: str = "inspection") -> Tensor:
-        """Draw from the posterior without moving the learner's streams, shape ``(count, runs, size)``."""
-        generators = TorchStreams(self.setup.seeds, purpose, self.setup.device).generators
-        return self.guide.sample(count, generators).view(count, self.setup.runs, -1)
-
-    def mean_weights(self) -> Tensor:
-        """Return the weights that greedy actions follow, shape ``(runs, size)``."""
-        raise NotImplementedError
-
-    def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
-        weights = self.sample_weights(count)
-        return lambda obs: self.model.q(weights, obs)
-
-    def values(self, obs: Tensor) -> Tensor:
-        return self.model.q(self.mean_weights(), obs)
-
-    def metrics(self) -> dict[str, Array]:
-        terms = {name: term.cpu().numpy().reshape(-1) for name, term in self.elbo.terms.items()}
-        return terms and {"elbo": sum(terms.values()) - 2 * terms["kl"], **terms}
 
 
 class VariationalLearner(PosteriorLearner):
@@ -191,6 +126,11 @@ class VariationalLearner(PosteriorLearner):
         locs = self.guide.loc.detach().view(self.setup.runs, self.settings.components, -1)
         # A tight bound leaves components at different sources, and the mean of those is none of them.
         return locs[:, 0] if self.settings.tighten else locs.mean(1)
+
+    def trust(self) -> Array:
+        """Share out the guide's components among the sources, by the mixture prior's responsibilities."""
+        distances = torch.cdist(self.guide.marginals()[1], self.source_weights).square()
+        return (distances / (-2 * self.settings.bandwidth)).softmax(-1).mean(1).cpu().numpy()
 
     def point_estimate(self, run: int) -> tuple[QFunction, Tensor]:
         return self.model.q, self.mean_weights()[run].clone()
