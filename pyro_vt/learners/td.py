@@ -40,6 +40,7 @@ class TDSettings(QSettings):
         target_period: Updates between copies to Double DQN's frozen network.
         batch_size: Transitions in each update.
         updates: Updates after each step.
+        train_every: Update only after every so many steps.
         lr: Adam's step size.
         epsilon_start: Probability of a random action at first.
         epsilon_end: The same after `explore_steps`.
@@ -57,6 +58,7 @@ class TDSettings(QSettings):
     target_period: int = Field(500, ge=1)
     batch_size: int = Field(50, ge=1, le=1_000_000)
     updates: int = Field(1, ge=0, le=1_000)
+    train_every: int = Field(1, ge=1)
     lr: float = Field(1e-3, gt=0)
     epsilon_start: float = Field(1.0, ge=0, le=1)
     epsilon_end: float = Field(0.02, ge=0, le=1)
@@ -139,8 +141,9 @@ class TDLearner(QLearner):
 
     def observe(self, steps: Steps) -> None:
         self.replay.add(steps)
-        for _ in range(self.settings.updates):
-            self.update()
+        if self.replay.total % self.settings.train_every == 0:
+            for _ in range(self.settings.updates):
+                self.update()
 
     @torch.enable_grad()
     def update(self) -> None:

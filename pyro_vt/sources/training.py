@@ -35,6 +35,7 @@ def train(
     eval_envs: Sequence[gym.Env[Any, Any]] | None = None,
     evaluations: int = 10,
     eval_episodes: int = 10,
+    anneal: float = 0.0,
     first_run: int = 0,
     device: str = "cpu",
     progress: Callable[[int], None] | None = None,
@@ -55,6 +56,8 @@ def train(
         eval_envs: Where to score checkpoints. By default, copies of `envs`.
         evaluations: How many checkpoints, evenly spaced.
         eval_episodes: Episodes for each score.
+        anneal: The last share of `steps`, over which the step size falls toward zero, checkpoint by
+            checkpoint. It settles the small differences between actions that a greedy policy follows.
         first_run: The number of the first environment, when a larger set is trained in parts.
         device: Where tensors live.
         progress: Called with the number of steps taken since its last call.
@@ -62,6 +65,8 @@ def train(
     """
     if not envs or steps < 1 or evaluations < 1 or eval_episodes < 1:
         raise ValueError("Training needs at least one environment, step, evaluation and evaluation episode.")
+    if not 0 <= anneal <= 1:
+        raise ValueError(f"anneal is a share of the steps, from 0 to 1, got {anneal}.")
     for what, given in {"names": names, "tasks": tasks, "eval_envs": eval_envs}.items():
         if given is not None and len(given) != len(envs):
             raise ValueError(f"There are {len(envs)} environments but {len(given)} {what}.")
@@ -88,6 +93,8 @@ def train(
         np.full(len(envs), -np.inf),
     )
     for start, stop in pairwise(np.unique(np.linspace(0, steps, evaluations + 1).astype(int)).tolist()):
+        if anneal:
+            learner.adam.lr = learner.settings.lr * min((1 - (start + stop) / (2 * steps)) / anneal, 1.0)
         loop.run(stop - start, progress and (lambda _: progress(1)))
         current = scores(eval_episodes).mean(-1)
         improved = torch.as_tensor(current >= best_scores)
