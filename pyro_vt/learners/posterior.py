@@ -69,7 +69,7 @@ class PosteriorLearner(QLearner):
 
     @abstractmethod
     def trust(self) -> Array:
-        """Return the reliance on each source, shape ``(runs, sources)``. What is short of one goes to none."""
+        """Return the reliance on each source, ``(runs, sources)``. What is short of one goes to none."""
 
     def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
         weights = self.sample_weights(count)
