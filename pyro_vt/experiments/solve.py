@@ -44,11 +44,12 @@ def _solve_part(
 ) -> tuple[int, Sources]:
     options = dict(options)
     only_in_training = options.pop("env", {})
+    names = options.pop("names", None) or [f"{family.name}-{index}" for index in range(first + len(tasks))]
     return first, Sources.train(
         [family.make(task | only_in_training) for task in tasks],
         eval_envs=[family.make(task) for task in tasks],
         tasks=tasks,
-        names=[f"{family.name}-{first + index}" for index in range(len(tasks))],
+        names=names[first : first + len(tasks)],
         first_run=first,
         gamma=family.gamma,
         **options,
