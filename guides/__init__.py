@@ -9,6 +9,7 @@ from .cholesky import CholeskyGuide
 from .diagonal import DiagonalGuide
 from .gaussian import GaussianGuide, Moments
 from .low_rank import LowRankGuide
+from .prior import GaussianParts
 
 GUIDES: dict[str, type[GaussianGuide]] = {
     "cholesky": CholeskyGuide,
@@ -22,6 +23,7 @@ __all__ = [
     "CholeskyGuide",
     "DiagonalGuide",
     "GaussianGuide",
+    "GaussianParts",
     "Generators",
     "Guide",
     "LowRankGuide",

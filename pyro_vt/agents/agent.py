@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
+from torch import nn
 
 from pyro_vt.agents.base import BaseAgent
-from pyro_vt.agents.methods import DEFAULT_METHOD
+from pyro_vt.agents.methods import default_method
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.learners.base import QLearner, QValues
 from pyro_vt.learners.posterior import PosteriorLearner
@@ -20,7 +21,7 @@ class Agent(BaseAgent):
     Args:
         env: The target task, or only its `Spaces` when the loop is not ours.
         sources: Solved tasks. Only ``nt`` and ``ddqn`` do without.
-        method: A name from the table of methods.
+        method: A name from the table of methods. By default ``fvt``, or ``1-mgvt`` given a guide or prior.
         seed: Fixes the agent's draws and every reset of `env`. By default a fresh one is drawn.
         gamma: The discount. By default the sources', or else 0.99.
         device: Where tensors live.
@@ -34,7 +35,7 @@ class Agent(BaseAgent):
         env: gym.Env[Any, Any] | Spaces,
         sources: Sources | None = None,
         *,
-        method: str = DEFAULT_METHOD,
+        method: str | type | None = None,
         seed: int | None = None,
         gamma: float | None = None,
         device: str = "cpu",
@@ -44,6 +45,7 @@ class Agent(BaseAgent):
             raise TypeError(f"sources must be a vt.Sources, got {type(sources).__name__}.")
         if gamma is None:
             gamma = 0.99 if sources is None or sources.gamma is None else sources.gamma
+        method = default_method(settings) if method is None else method
         super().__init__(env, sources, method=method, seed=seed, gamma=gamma, device=device, **settings)
 
     def q_values(self, obs: Any, draws: int = 256) -> QValues:
@@ -61,6 +63,15 @@ class Agent(BaseAgent):
         """Say how far the agent relies on each source, most first. What is short of one goes to none."""
         shares = self.posterior.trust()[0].tolist()
         return dict(sorted(zip(self.sources.names, shares, strict=True), key=lambda item: -item[1]))
+
+    def export(self) -> nn.Module:
+        """Return the Q-function that `predict` follows, as a Torch module that runs without this package.
+
+        It maps observations, as tensors with any leading axes, to action values ``(..., actions)``.
+        """
+        from pyro_vt.sources.export import export
+
+        return export(*self.learner.point_estimate(0), self.spaces)
 
     @property
     def posterior(self) -> PosteriorLearner:
@@ -90,4 +101,4 @@ class Agent(BaseAgent):
 
     @classmethod
     def _load_sources(cls, state: Mapping[str, Any], code: dict[str, Any]) -> Sources:
-        return Sources.from_state(state)
+        return Sources.from_state(state, code.pop("modules", ()))

@@ -1,5 +1,7 @@
 """The table of method names. A method is a learner class with some settings filled in."""
 
+import inspect
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +10,7 @@ from typing import Any
 from pyro_vt.core.learner import BatchLearner, Setup
 from pyro_vt.core.settings import Settings, import_object, require_known
 from pyro_vt.families import preset_settings
+from pyro_vt.learners.own import OwnLearner, OwnSettings, keywords_of
 
 DEFAULT_METHOD = "1-mgvt"
 
@@ -17,11 +20,21 @@ _TD = "pyro_vt.learners.td:TDLearner"
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "gvt": (_VARIATIONAL, {"prior": "gaussian"}),
     "mgvt": (_VARIATIONAL, {"prior": "mixture"}),
+    "maml": ("pyro_vt.learners.maml:MAMLLearner", {}),
+    "maml-batch": ("pyro_vt.learners.maml:MAMLLearner", {"meta_tasks": "sources"}),
     "nt": (_TD, {}),
     "ddqn": (_TD, {"target": "double"}),
     "ft": (_TD, {"start": "source"}),
     "ft-greedy": (_TD, {"start": "source", "epsilon_start": 0.02}),
 }
+
+
+def default_method(settings: Mapping[str, Any]) -> str:
+    """Name the method for a user who gave only settings. A guide or a prior asks for weight space."""
+    if not (asked := [name for name in ("guide", "prior") if name in settings]):
+        return DEFAULT_METHOD
+    logging.getLogger(__name__).warning("Using the method 1-mgvt, since a %s was given.", asked[0])
+    return "1-mgvt"
 
 
 @dataclass(frozen=True)
@@ -39,8 +52,15 @@ class Method:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, name: str) -> "Method":
-        """Look up a name from the table, or ``C-mgvt`` for any positive C."""
+    def named(cls, name: str | type) -> "Method":
+        """Look up a name from the table, ``C-mgvt`` for any positive C, a class, or its ``module:name``."""
+        if isinstance(name, type):
+            return cls._of_class(f"{name.__module__}:{name.__qualname__}", name)
+        if not isinstance(name, str):
+            raise ValueError(f"A method is a name or a class (not an instance of one), got {name!r}.")
+        if ":" in name:
+            return cls._of_class(name, import_object(name))
+        name = name.lower()
         if mixture := re.fullmatch(r"([1-9]\d*)-mgvt", name):
             key, implied = "mgvt", {"components": int(mixture[1])}
         else:
@@ -49,9 +69,22 @@ class Method:
         path, defaults = METHODS[key]
         return cls(name, key, import_object(path), defaults | implied)
 
+    @staticmethod
+    def _of_class(path: str, learner: Any) -> "Method":
+        if not isinstance(learner, type):
+            raise ValueError(f"The method {path!r} must be a class, got {learner!r}.")
+        if issubclass(learner, BatchLearner):
+            return Method(path, learner.__name__, learner)
+        return OwnMethod(path, learner.__name__, OwnLearner, own=learner)
+
+    @property
+    def setting_names(self) -> list[str]:
+        """The settings that the learner has."""
+        return list(self.learner.settings_type.model_fields)
+
     def uses(self, setting: str) -> bool:
         """Say whether the learner has such a setting."""
-        return setting in self.learner.settings_type.model_fields
+        return setting in self.setting_names
 
     def settings(self, given: Mapping[str, Any], sources: Any = None) -> Settings:
         """Resolve settings: those `given`, then those of the sources' family, then the method's own."""
@@ -60,4 +93,37 @@ class Method:
 
     def build(self, setup: Setup, given: Mapping[str, Any]) -> BatchLearner:
         """Make the learner."""
-        return self.learner.build(setup, self.settings(given, setup.sources[0]))
+        return self.create(setup, self.settings(given, setup.sources[0]))
+
+    def create(self, setup: Setup, settings: Settings) -> BatchLearner:
+        """Make the learner from resolved settings."""
+        return self.learner.build(setup, settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnMethod(Method):
+    """A user's `Learner` class. Its settings are its constructor's keywords, but for ``gamma``."""
+
+    own: type
+
+    @property
+    def setting_names(self) -> list[str]:
+        return list(self._keywords())
+
+    def _keywords(self) -> dict[str, inspect.Parameter]:
+        variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+        return {k: x for k, x in keywords_of(self.own).items() if k != "gamma" and x.kind not in variadic}
+
+    def settings(self, given: Mapping[str, Any], sources: Any = None) -> Settings:
+        keywords = self._keywords()
+        if not any(x.kind is x.VAR_KEYWORD for x in keywords_of(self.own).values()):
+            for key in given:
+                require_known(key, keywords, f"{self.key} setting")
+        for key, keyword in keywords.items():
+            if keyword.default is keyword.empty and key not in given:
+                raise ValueError(f"The {self.key} setting {key!r} is required.")
+        plain = {k: x.default for k, x in keywords.items() if isinstance(x.default, int | float | str)}
+        return OwnSettings(**plain | dict(given))
+
+    def create(self, setup: Setup, settings: Settings) -> BatchLearner:
+        return OwnLearner.of(self.own, setup, settings)

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import Field
 
-from pyro_vt import families
-from pyro_vt.agents.methods import DEFAULT_METHOD, Method
+from pyro_vt import families, presets
+from pyro_vt.agents.methods import Method, default_method
 from pyro_vt.core.settings import Settings, require_known
 from pyro_vt.core.storage import FORMAT_VERSION, PathLike, require_version
 from pyro_vt.experiments.family import Family
@@ -57,15 +57,15 @@ class Experiment:
     def parse(cls, config: Mapping[str, Any]) -> "Experiment":
         """Check a configuration with the keys ``family``, ``methods``, ``settings`` and those of `Plan`."""
         config = dict(config)
+        config.pop("figure", None)  # Only `reproduce` reads it.
         require_version(config.pop("format_version", FORMAT_VERSION))
         for key in config:
             require_known(key, ["family", "methods", "settings", *Plan.model_fields], "experiment key")
         if "family" not in config:
             raise ValueError(f'An experiment needs a family, such as family = "{families.names()[0]}".')
         family = as_family(config.pop("family"))
-        entrants = _entrants(
-            family, config.pop("methods", None) or DEFAULT_METHOD, config.pop("settings", {})
-        )
+        shared = config.pop("settings", {})
+        entrants = _entrants(family, config.pop("methods", None) or default_method(shared), shared)
         return cls(family, entrants, Plan.parse({"steps": family.steps, **config}, "experiment key"))
 
     def describe(self) -> dict[str, Any]:
@@ -79,8 +79,8 @@ class Experiment:
 
 
 def read_config(target: PathLike) -> dict[str, Any]:
-    """Read a TOML file, or return the configuration for a built-in family's name."""
-    path = Path(target)
+    """Read a TOML file or a preset, or return the configuration for a built-in family's name."""
+    path = Path(presets.located(str(target)))
     if path.suffix.lower() != ".toml":
         return {"family": str(target)}
     try:
@@ -114,7 +114,7 @@ def override(config: dict[str, Any], assignment: str) -> None:
     if parents[:1] == ["family"]:
         config["family"] = families.extended(config.get("family", {}))
     elif parents[:1] == ["methods"] and len(parents) > 1:
-        config["methods"] = labelled(config.get("methods") or DEFAULT_METHOD)
+        config["methods"] = labelled(config.get("methods") or default_method(config.get("settings", {})))
         require_known(parents[1], config["methods"], "label")
     elif parents[:1] != ["settings"] and (parents or name not in Plan.model_fields):
         parents.insert(0, "settings")

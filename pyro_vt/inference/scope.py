@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyro
+from pyro.params.param_store import ParamStoreDict
 
 _HANDLERS = threading.RLock()  # Pyro's stack of effect handlers is shared by all threads.
 
@@ -13,9 +14,15 @@ class Scope:
     """A private parameter store, entered with Pyro's validation off."""
 
     def __init__(self) -> None:
-        self._parameters: dict[str, dict[str, object]] = {"params": {}, "constraints": {}}
+        self._store = ParamStoreDict()
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with _HANDLERS, pyro.get_param_store().scope(self._parameters), pyro.validation_enabled(False):
-            yield
+        # The store's own `scope` strips parameters of the links by which a running SVI.step finds them.
+        with _HANDLERS, pyro.validation_enabled(False):
+            shared = pyro.get_param_store()
+            outer, shared.__dict__ = vars(shared), vars(self._store)
+            try:
+                yield
+            finally:
+                shared.__dict__ = outer

@@ -1,0 +1,227 @@
+import uuid
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer.autoguide import AutoNormal
+from scipy import stats
+from torch import nn
+
+import pyro_vt as vt
+
+
+def from_zero(model, scale=1.0):
+    """A guide that knows nothing of the prior, and keeps its parameters in Pyro's store."""
+
+    def guide(batch):
+        loc = pyro.param("loc", torch.zeros(4))
+        spread = pyro.param("spread", torch.full((4,), scale), constraint=dist.constraints.positive)
+        pyro.sample("weights", dist.Normal(loc, spread).to_event(1))
+
+    return guide
+
+
+def bare(batch):
+    pyro.sample("weights", dist.Normal(pyro.param("loc", torch.zeros(4)), 1.0).to_event(1))
+
+
+class Unregistered(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.zeros(4))
+
+    def forward(self, batch):
+        pyro.sample("weights", dist.Normal(0.0, self.log_scale.exp()).to_event(1))
+
+
+class RandomlyNamed(Unregistered):
+    def __init__(self, model):
+        super().__init__(model)
+        self.name = uuid.uuid4().hex
+
+    def forward(self, batch):
+        pyro.module(self.name, self)
+        super().forward(batch)
+
+
+def scaled(sources):
+    scale = pyro.sample("scale", dist.LogNormal(-1.0, 0.5))
+    return dist.Normal(sources.mean(0), scale.unsqueeze(-1)).to_event(1)
+
+
+def unbroadcast(sources):
+    scale = pyro.sample("scale", dist.LogNormal(-1.0, 0.5))
+    return pyro.sample("weights", dist.Normal(sources.mean(0), scale).to_event(1))
+
+
+def non_centred(sources):
+    with pyro.plate("sources", len(sources)):
+        blend = pyro.sample("blend", dist.Normal(0.2, 0.1))
+    return (blend.unsqueeze(-1) * sources).sum(-2, keepdim=blend.dim() > 1)
+
+
+def learned_width(sources):
+    width = pyro.param("width", torch.tensor(0.3), constraint=dist.constraints.positive)
+    return dist.Normal(sources.mean(0), width).to_event(1)
+
+
+STOCK = ["AutoNormal", "AutoMultivariateNormal", "AutoIAFNormal", "AutoNormalMessenger"]
+
+
+@pytest.mark.parametrize("guide", [*STOCK, AutoNormal, from_zero, bare, Unregistered])
+def test_any_guide_starts_at_the_prior_and_is_trained(problem, guide):
+    agent = problem.agent(method="1-mgvt", bandwidth=1e-4, guide=guide)
+    start = agent.posterior.sample_weights(2000)[:, 0]
+    before = [x.detach().clone() for x in agent.guide.parameters()]
+
+    problem.feed(agent, 3)
+
+    np.testing.assert_allclose(start.mean(0), problem.sources.weights.mean(0), atol=0.004)
+    np.testing.assert_allclose(start.std(0), 0.01, rtol=0.25)
+    assert all(not torch.equal(old, new) for old, new in zip(before, agent.guide.parameters(), strict=True))
+
+
+def test_a_stock_guide_recovers_the_closed_form_posterior(problem):
+    agent = problem.agent(guide="AutoMultivariateNormal", draws=32)
+    mean, covariance = problem.exact(agent, *problem.feed(agent, 20))
+
+    problem.converge(agent, 500, lr=0.05)
+
+    draws, deviation = agent.posterior.sample_weights(4000)[:, 0].numpy(), np.diag(covariance) ** 0.5
+    assert (abs(draws.mean(0) - mean) < 0.2 * deviation).all()
+    np.testing.assert_allclose(draws.std(0), deviation, rtol=0.15)
+
+
+def test_the_anchored_density_is_that_of_the_draws(problem):
+    agent = problem.agent(prior=scaled)
+
+    drawn = agent.guide.draws(4000, torch.Generator().manual_seed(1), scored=True)
+
+    weights, scale = drawn.result.numpy(), drawn.sites["scale"].numpy()
+    expected = stats.norm(weights.mean(0), weights.std(0)).logpdf(weights).sum(1)
+    expected += stats.lognorm(np.log(scale).std(), scale=np.exp(np.log(scale).mean())).logpdf(scale)
+    assert abs(drawn.log_prob.numpy() - expected).mean() < 0.08
+    assert (np.log(scale).mean(), np.log(scale).std()) == pytest.approx((-1.0, 0.5), abs=0.08)
+
+
+def test_options_for_the_start_are_respected(problem):
+    narrow = problem.agent(guide="AutoNormal", guide_options={"init_scale": 1e-3})
+    as_written = problem.agent(guide=from_zero, guide_options={"scale": 2.0}, anchor=False)
+
+    assert narrow.guide.sample(1000).std(0).mean() == pytest.approx(1e-3, rel=0.1)
+    np.testing.assert_allclose(narrow.guide.median()["weights"], problem.sources.weights.mean(0), atol=1e-3)
+    assert as_written.guide.sample(1000).square().mean() == pytest.approx(4, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        {"guide": AutoNormal},
+        {"guide": RandomlyNamed},
+        {"guide": "pyro.infer.autoguide:AutoIAFNormal"},
+        {"prior": scaled},
+        {"prior": unbroadcast},
+        {"prior": non_centred},
+        {"prior": learned_width},
+    ],
+)
+def test_agents_keep_to_themselves_and_continue_exactly_when_loaded(problem, tmp_path, code):
+    random_state, store = torch.get_rng_state(), set(pyro.get_param_store().keys())
+    whole, halved = problem.agent(draws=3, **code), problem.agent(draws=3, **code)
+    problem.feed(whole, 3)
+    problem.feed(halved, 3)
+    halved.q_values([0.0, 1.0], draws=2)
+    halved.save(tmp_path / "agent")
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert set(pyro.get_param_store().keys()) == store
+
+    loaded = vt.Agent.load(tmp_path / "agent", **code)
+    for agent in (whole, loaded):
+        problem.feed(agent, 3, seed=1)
+
+    assert torch.equal(whole.guide.sample(2), loaded.guide.sample(2))
+    assert whole.history.metrics.equals(loaded.history.metrics)
+    with pytest.raises(ValueError, match="Pass it again"):
+        vt.Agent.load(tmp_path / "agent")
+
+
+def test_only_code_that_broadcasts_shares_a_plate(problem):
+    priors = (scaled, non_centred, unbroadcast)
+    assert [problem.agent(prior=x).guide.particles.together for x in priors] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        dist.Normal(torch.ones(4), 0.5),
+        lambda: pyro.sample("weights", dist.Normal(torch.ones(4), 0.5).to_event(1)),
+        lambda sources: dist.MixtureSameFamily(
+            dist.Categorical(torch.ones(2)), dist.Normal(torch.ones(2, 4), 0.5).to_event(1)
+        ),
+    ],
+)
+def test_a_gaussian_prior_of_ones_own_keeps_the_closed_form(problem, prior, caplog):
+    agent = problem.agent(prior=prior)
+
+    assert agent.guide.kl(agent.model.prior).item() == pytest.approx(0, abs=1e-5)
+    assert agent.guide.median()["weights"].tolist() == [1, 1, 1, 1]
+    assert not caplog.text
+
+
+def test_our_mixture_guide_falls_back_to_sampling_and_says_so(problem, caplog):
+    agent = problem.agent(method="2-mgvt", prior=dist.StudentT(3, torch.ones(4), 0.1), guide="cholesky")
+
+    problem.feed(agent, 2)
+
+    assert "sampled SVI" in caplog.text
+    assert np.isfinite(agent.history.metrics[["elbo", "td", "kl"]]).all(axis=None)
+
+
+def test_a_guide_alone_chooses_the_weight_space_method(problem, caplog):
+    assert vt.Agent(problem.sources.spaces, problem.sources, guide="low-rank").method == "1-mgvt"
+    assert "1-mgvt" in caplog.text
+    assert vt.run("rooms", guide="diagonal", runs=1, steps=2).methods == ["1-mgvt"]
+
+
+def test_an_experiment_compares_guides_and_each_run_stands_alone():
+    methods = {name: {"method": "1-mgvt", "guide": name, "draws": 2} for name in ("diagonal", "AutoNormal")}
+
+    together, apart = (vt.run("rooms", methods, runs=2, steps=3, chunk_runs=n).metrics for n in (2, 1))
+
+    assert set(together.method) == set(methods)
+    assert together.query("method == 'AutoNormal'").equals(apart.query("method == 'AutoNormal'"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"guide": "AutoNormall"}, "Did you mean 'AutoNormal'"),
+        ({"guide": "os.getcwd"}, "Unknown guide"),
+        ({"guide": 3}, "guide must be"),
+        ({"guide": lambda model: lambda batch: None}, "must sample 'weights'"),
+        ({"guide": from_zero, "prior": scaled}, "must sample 'scale'"),
+        ({"guide": Unregistered(None)}, "pass the class"),
+        ({"guide": "AutoNormal", "guide_options": {"rank": 2}}, "rank"),
+        ({"guide": "diagonal", "guide_options": {"rank": 2}}, "rank"),
+        ({"guide": "AutoNormal", "method": "3-mgvt"}, "1-mgvt"),
+        ({"prior": dist.Normal(torch.zeros(3), 1.0).to_event(1)}, r"event shape \(4,\)"),
+        ({"prior": lambda sources: sources[0]}, "pyro.sample"),
+        ({"prior": lambda a, b: None}, "prior_options"),
+    ],
+)
+def test_mistakes_are_named(problem, settings, message):
+    with pytest.raises(ValueError, match=message):
+        problem.agent(**settings)
+
+
+def test_trust_follows_the_blend_of_sources(rooms_sources):
+    agent = vt.Agent(rooms_sources.spaces, rooms_sources, method="1-mgvt", guide="diagonal", seed=0)
+    assert list(agent.trust().values()) == pytest.approx([0.25] * 4, abs=1e-4)
+
+    agent.guide.loc.data[0] = torch.tensor([0.7, 0.0, 0.3, 0.0]) @ rooms_sources.weights
+    agent.observe([0, 0], 0, 0.0, [0, 1])
+
+    recorded = agent.history.metrics.filter(like="trust/").iloc[0]
+    assert recorded.tolist() == pytest.approx([0.7, 0, 0.3, 0], abs=0.01)
