@@ -26,6 +26,9 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddqn": (_TD, {"target": "double"}),
     "ft": (_TD, {"start": "source"}),
     "ft-greedy": (_TD, {"start": "source", "epsilon_start": 0.02}),
+    "gpi": ("pyro_vt.learners.rivals:GPILearner", {}),
+    "mean": ("pyro_vt.learners.rivals:MeanLearner", {}),
+    "bandit": ("pyro_vt.learners.bandit:BanditLearner", {}),
 }
 
 

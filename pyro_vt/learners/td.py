@@ -11,7 +11,7 @@ from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.seeds import Streams
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.inference.adam import Adam
-from pyro_vt.learners.base import QLearner, QSettings, TorchStreams
+from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, QSettings, TorchStreams
 from pyro_vt.models import (
     MLP,
     Features,
@@ -41,6 +41,7 @@ class TDSettings(QSettings):
         batch_size: Transitions in each update.
         updates: Updates after each step.
         train_every: Update only after every so many steps.
+        warmup: Transitions to gather before the first update.
         lr: Adam's step size.
         epsilon_start: Probability of a random action at first.
         epsilon_end: The same after `explore_steps`.
@@ -59,6 +60,7 @@ class TDSettings(QSettings):
     batch_size: int = Field(50, ge=1, le=1_000_000)
     updates: int = Field(1, ge=0, le=1_000)
     train_every: int = Field(1, ge=1)
+    warmup: int = Field(0, ge=0)
     lr: float = Field(1e-3, gt=0)
     epsilon_start: float = Field(1.0, ge=0, le=1)
     epsilon_end: float = Field(0.02, ge=0, le=1)
@@ -101,22 +103,24 @@ class TDLearner(QLearner):
     """Minimises the squared TD error of one weight vector per run, by Adam."""
 
     settings_type = TDSettings
-    parts = ("replay", "exploration", "weights", "frozen", "adam")
+    parts = ("replay", "exploration", "weights", "frozen", "adam", "logged")
     settings: TDSettings
+    starting_point = staticmethod(_starting_point)
 
     def __init__(self, setup: Setup, settings: TDSettings) -> None:
         super().__init__(setup, settings)
-        starts = [_starting_point(setup, settings, run) for run in range(setup.runs)]
+        starts = [self.starting_point(setup, settings, run) for run in range(setup.runs)]
         self.q = starts[0][0]
         self.weights = torch.stack([weights for _, weights in starts]).to(setup.device).requires_grad_()
         self.frozen = self.weights.detach().clone()
         self.adam = Adam(self.weights, settings.lr)
         self.exploration = Streams(setup.seeds, "exploration")
+        self.logged = 0  # A log may cover few actions, so it does not shorten exploration.
         self._loss: Tensor | None = None
 
     @classmethod
     def can_batch(cls, setup: Setup, settings: Any) -> bool:
-        return len({_starting_point(setup, settings, run)[0] for run in range(setup.runs)}) == 1
+        return len({cls.starting_point(setup, settings, run)[0] for run in range(setup.runs)}) == 1
 
     def start_from(self, weights: Tensor) -> None:
         """Replace the weights, given shape ``(runs, size)`` or ``(size,)``."""
@@ -127,13 +131,16 @@ class TDLearner(QLearner):
     def epsilon(self) -> float:
         """The current probability of a random action."""
         settings = self.settings
-        done = min(self.replay.total / settings.explore_steps, 1.0)
+        done = min((self.replay.total - self.logged) / settings.explore_steps, 1.0)
         return settings.epsilon_start + done * (settings.epsilon_end - settings.epsilon_start)
+
+    def acting_values(self, obs: Array) -> Array:
+        """Give the values ``(runs, actions)`` of the weights in training, for packed `obs`."""
+        return self.q(self.weights.detach(), self.encode(obs[:, None]))[:, 0].cpu().numpy()
 
     def act(self, obs: Array, allowed: Array | None) -> Array:
         draws = self.exploration.uniform(1 + self.setup.spaces.actions)
-        values = self.values(self.encode(obs[:, None]))[:, 0].cpu().numpy()
-        values = np.where(draws[:, :1] < self.epsilon, 0, values)
+        values = np.where(draws[:, :1] < self.epsilon, 0, self.acting_values(obs))
         if allowed is not None:
             values = np.where(allowed, values, -np.inf)
         # Exploring makes all actions tie, and ties are broken at random.
@@ -141,9 +148,15 @@ class TDLearner(QLearner):
 
     def observe(self, steps: Steps) -> None:
         self.replay.add(steps)
-        if self.replay.total % self.settings.train_every == 0:
+        if self.replay.total % self.settings.train_every == 0 and self.replay.total >= self.settings.warmup:
             for _ in range(self.settings.updates):
                 self.update()
+
+    def fit(self, log: Steps) -> None:
+        self.replay.extend(log)
+        self.logged += len(log.reward)
+        for _ in range(min(len(log.reward) * self.settings.updates, MOST_FIT_UPDATES)):
+            self.update()
 
     @torch.enable_grad()
     def update(self) -> None:

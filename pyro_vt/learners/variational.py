@@ -25,6 +25,7 @@ from pyro_vt.learners import guide_choice
 from pyro_vt.learners.base import QSettings
 from pyro_vt.learners.posterior import PosteriorLearner
 from pyro_vt.models import Batch, GibbsModel, QFunction, gaussian_prior, mixture_prior
+from pyro_vt.sources.kinship import require_related
 
 LARGEST_CHOLESKY = 2_000
 """Above this many weights the default guide is low-rank."""
@@ -112,6 +113,9 @@ class VariationalLearner(PosteriorLearner):
         if None in setup.sources:
             raise ValueError('This method transfers from sources. Pass some, or use method="ddqn".')
         q = setup.sources[0].architecture
+        if settings.prior in PRIORS and (settings.prior == "gaussian" or not settings.tighten):
+            for sources in setup.sources:
+                require_related(sources)
         self.source_weights = torch.stack([sources.weights for sources in setup.sources]).to(setup.device)
         shared = {
             name: getattr(settings, name) for name in ("lam", "kappa", "psi", "criterion", "split_batch")

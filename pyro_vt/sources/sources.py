@@ -8,16 +8,20 @@ from typing import TYPE_CHECKING, Any, overload
 import gymnasium as gym
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_vt import families
 from pyro_vt.core.settings import require_known
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import PathLike, State, load_state, save_state
-from pyro_vt.models import MLP, QFunction
+from pyro_vt.models import MissingModuleError, QFunction, rebuild
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from pyro_vt.agents.agent import Agent
+
+Modules = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +91,44 @@ class Sources:
 
         return train(envs, steps, **options)
 
+    @staticmethod
+    def from_sb3(
+        paths: PathLike | Iterable[PathLike], env: gym.Env[Any, Any] | Spaces | None = None, **options: Any
+    ) -> "Sources":
+        """Read Stable-Baselines3 DQN archives; see `pyro_vt.sources.sb3.read.from_sb3` for the options."""
+        from pyro_vt.sources.sb3.read import from_sb3
+
+        return from_sb3(paths, env, **options)
+
+    @staticmethod
+    def from_modules(modules: Modules, env: gym.Env[Any, Any] | Spaces, **options: Any) -> "Sources":
+        """Copy Torch modules; see `pyro_vt.sources.modules.from_modules` for the options."""
+        from pyro_vt.sources.modules import from_modules
+
+        return from_modules(modules, env, **options)
+
+    @classmethod
+    def from_agents(cls, agents: Iterable["Agent"], *, names: Sequence[str] | None = None) -> "Sources":
+        """Copy the Q-functions that agents have learned so far."""
+        agents = list(agents)
+        names = chosen_names(names, [f"{agent.method} agent" for agent in agents])
+        return cls.joined([cls._of_agent(agent, name) for agent, name in zip(agents, names, strict=True)])
+
+    @classmethod
+    def _of_agent(cls, agent: "Agent", name: str) -> "Sources":
+        q, weights = agent.learner.point_estimate(0)
+        source = Source(name, q, weights.detach().cpu().clone())
+        return cls([source], agent.spaces, agent.gamma, getattr(agent.sources, "family", None))
+
+    @classmethod
+    def joined(cls, sets: Sequence["Sources"]) -> "Sources":
+        """Put sets together, keeping the discount and the family where they agree on them."""
+        for one in sets[1:]:
+            sets[0].spaces.require_match(one.spaces, f"source {one.names[0]!r}")
+        gammas, homes = {one.gamma for one in sets} - {None}, {one.family for one in sets}
+        gamma, family = (values.pop() if len(values) == 1 else None for values in (gammas, homes))
+        return cls([member for one in sets for member in one], sets[0].spaces, gamma, family)  # type: ignore[arg-type]
+
     @property
     def names(self) -> list[str]:
         """The members' names."""
@@ -141,22 +183,19 @@ class Sources:
         members = list(self)[key] if isinstance(key, slice) else [self[one] for one in key]
         return Sources(members, self.spaces, self.gamma, self.family)
 
-    def __add__(self, other: "Sources") -> "Sources":
-        if not isinstance(other, Sources):
-            return NotImplemented
-        self.spaces.require_match(other.spaces, "the second set")
-        gammas = {self.gamma, other.gamma} - {None}
-        family = self.family if self.family == other.family else None
-        return Sources([*self, *other], self.spaces, gammas.pop() if len(gammas) == 1 else None, family)
+    def __add__(self, other: "Sources | Agent") -> "Sources":
+        if isinstance(other, Sources):
+            return self.joined([self, other])
+        return self + self.from_agents([other]) if hasattr(other, "learner") else NotImplemented
 
     def save(self, path: PathLike) -> None:
         """Write the set to one file, atomically."""
         save_state(path, "sources", self.state_dict())
 
     @classmethod
-    def load(cls, path: PathLike) -> "Sources":
-        """Read a set from `save`."""
-        return cls.from_state(load_state(path, "sources"))
+    def load(cls, path: PathLike, *, modules: Modules = ()) -> "Sources":
+        """Read a set from `save`. Any module of yours but a plain network is needed again in `modules`."""
+        return cls.from_state(load_state(path, "sources"), modules)
 
     def state_dict(self) -> State:
         """Describe the set in arrays and JSON values."""
@@ -169,16 +208,42 @@ class Sources:
         }
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Sources":
+    def from_state(cls, state: Mapping[str, Any], modules: Modules = ()) -> "Sources":
         """Rebuild a set from `state_dict`."""
-        members = [
-            Source(
-                **member | {"q": MLP.from_spec(member["q"]), "weights": torch.as_tensor(member["weights"])}
-            )
-            for member in state["members"]
-        ]
+        members, given = [], module_list(modules)
+        for member in state["members"]:
+            try:
+                q = rebuild(member["q"], given)
+            except MissingModuleError as error:
+                raise ValueError(f"Source {member['name']!r} {error}") from None
+            members.append(Source(**member | {"q": q, "weights": torch.as_tensor(member["weights"])}))
         return cls(members, Spaces.from_state(state["spaces"]), state["gamma"], state["family"])
 
     def __repr__(self) -> str:
         shown = ", ".join(self.names[:5]) + (", ..." if len(self) > 5 else "")
         return f"Sources({len(self)}: {shown})"
+
+
+def chosen_names(given: Sequence[str] | None, defaults: Sequence[str]) -> Sequence[str]:
+    """Return one name for each new source."""
+    if not defaults:
+        raise ValueError("A set of sources needs at least one member.")
+    if given is not None and (isinstance(given, str) or len(given) != len(defaults)):
+        raise ValueError(
+            f"names must be a list with one for each of the {len(defaults)} sources, got {given!r}."
+        )
+    return [str(name) for name in given or defaults]
+
+
+def module_list(modules: Modules) -> list[nn.Module]:
+    """Accept one module, several, or a mapping to them."""
+    if isinstance(modules, Mapping):
+        modules = modules.values()
+    several = isinstance(modules, nn.ModuleList) or (
+        isinstance(modules, Iterable) and not isinstance(modules, nn.Module)
+    )
+    found: list[Any] = list(modules) if several else [modules]  # type: ignore[arg-type]
+    for module in found:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"Expected instances of torch.nn.Module, got {module!r:.80}.")
+    return found

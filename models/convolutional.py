@@ -1,0 +1,100 @@
+"""The convolutional network of DQN (Mnih et al., 2015), over observations that hold images."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .looped import Looped
+from .qfunctions import MLP
+
+CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+"""Channels, kernel size and stride of each layer."""
+
+
+@dataclass(frozen=True)
+class Image:
+    """One image among the inputs.
+
+    Attributes:
+        start: Where it begins in an encoded observation.
+        channels: Its depth.
+        height: Its rows.
+        width: Its columns.
+        channels_last: Whether it is laid out as ``(height, width, channels)``.
+        divisor: What its pixels are divided by.
+        features: How many features stand for it.
+    """
+
+    start: int
+    channels: int
+    height: int
+    width: int
+    channels_last: bool
+    divisor: float
+    features: int
+
+    @property
+    def stop(self) -> int:
+        """Where it ends in an encoded observation."""
+        return self.start + self.channels * self.height * self.width
+
+    def layers(self) -> list[tuple[int, ...]]:
+        """List the shapes of the kernels, then of the dense layer's matrix."""
+        shapes: list[tuple[int, ...]] = []
+        depth, height, width = self.channels, self.height, self.width
+        for channels, kernel, stride in CONVOLUTIONS:
+            shapes.append((channels, depth, kernel, kernel))
+            depth, height, width = channels, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        return [*shapes, (self.features, depth * height * width)]
+
+    def pixels(self, obs: Tensor) -> Tensor:
+        """Cut ``(n, channels, height, width)`` out of ``(n, inputs)``."""
+        flat = obs[:, self.start : self.stop] / self.divisor
+        if self.channels_last:
+            return flat.unflatten(1, (self.height, self.width, self.channels)).permute(0, 3, 1, 2)
+        return flat.unflatten(1, (self.channels, self.height, self.width))
+
+
+@dataclass(frozen=True)
+class ConvNet(Looped):
+    """Replaces each image by its features, leaves the other inputs in place, and applies `head`."""
+
+    images: tuple[Image, ...]
+    head: MLP
+
+    @property
+    def actions(self) -> int:  # type: ignore[override]
+        return self.head.actions
+
+    @cached_property
+    def blocks(self) -> dict[str, tuple[int, ...]]:
+        blocks = {}
+        for number, image in enumerate(self.images):
+            for layer, shape in enumerate(image.layers()):
+                name = f"image{number}_layer{layer}"
+                blocks |= {f"{name}_weight": shape, f"{name}_bias": shape[:1]}
+        return blocks | self.head.blocks
+
+    def _single(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
+        arrays, pieces, done = iter(self._arrays(weights)), [], 0
+        for image in self.images:
+            x = image.pixels(obs)
+            for _, _, stride in CONVOLUTIONS:
+                x = functional.conv2d(x, next(arrays), next(arrays), stride).relu()
+            x = functional.linear(x.flatten(1), next(arrays), next(arrays)).relu()
+            pieces += [obs[:, done : image.start], x]
+            done = image.stop
+        return self.head.forward(weights[-self.head.size :], torch.cat([*pieces, obs[:, done:]], -1))
+
+    def spec(self) -> dict[str, Any]:
+        return {"kind": "ConvNet", "images": list(map(asdict, self.images)), "head": self.head.spec()}
+
+    @staticmethod
+    def from_spec(spec: Mapping[str, Any]) -> "ConvNet":
+        """Rebuild an architecture from its description."""
+        return ConvNet(tuple(Image(**image) for image in spec["images"]), MLP.from_spec(spec["head"]))

@@ -1,0 +1,30 @@
+"""Rebuilding a Q-function from its `spec`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from .convolutional import ConvNet
+from .ensemble import Ensemble
+from .modules import ModuleQ
+from .qfunctions import MLP, QFunction
+
+KINDS: dict[str, Callable[[Mapping[str, Any], Sequence[nn.Module]], QFunction]] = {
+    "MLP": lambda spec, _: MLP.from_spec(spec),
+    "ConvNet": lambda spec, _: ConvNet.from_spec(spec),
+    "Module": ModuleQ.from_spec,
+    "Ensemble": lambda spec, modules: Ensemble(rebuild_all(spec["members"], modules), spec["combine"]),
+}
+
+
+def rebuild(spec: Mapping[str, Any], modules: Sequence[nn.Module] = ()) -> QFunction:
+    """Rebuild an architecture, looking among `modules` for any code of the user's that it holds."""
+    if spec["kind"] not in KINDS:
+        raise ValueError(f"This release knows no Q-function of the kind {spec['kind']!r}. Upgrade pyro-vt.")
+    return KINDS[spec["kind"]](spec, modules)
+
+
+def rebuild_all(specs: Sequence[Mapping[str, Any]], modules: Sequence[nn.Module]) -> tuple[QFunction, ...]:
+    """Rebuild the architectures that another one nests."""
+    return tuple(rebuild(spec, modules) for spec in specs)

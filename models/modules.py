@@ -1,0 +1,172 @@
+"""A user's own Torch module as a Q-function of flat weights."""
+
+import copy
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .layout import Layout
+from .looped import Looped
+
+
+class MissingModuleError(ValueError):
+    """A stored Q-function needs a module that was not given."""
+
+
+class Recorder:
+    """A forward pre-hook that notes each layer that runs, with its input."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[nn.Module, Tensor]] = []
+
+    def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self.calls += [(layer, x) for x in inputs[:1]]
+
+
+class ModuleQ(Looped):
+    """Runs a private float32 copy of a module, in eval mode, with any weights in place of its parameters.
+
+    Its features are the input of the last `torch.nn.Linear` that runs, or else its outputs.
+    Two are equal when their layers, their buffers and their behaviour on a fixed probe are.
+
+    Args:
+        module: Maps a batch of observations to action values ``(n, actions)``.
+        layout: The structure in which the module takes observations.
+        buffers: Values to replace the module's own buffers.
+    """
+
+    def __init__(self, module: nn.Module, layout: Layout, buffers: Mapping[str, Any] | None = None) -> None:
+        self.module = copy.deepcopy(module).cpu().float()
+        for layer in self.module.modules():
+            layer.training = False
+        self.module.requires_grad_(False)
+        self.layout = layout
+        for name, value in (buffers or {}).items():
+            self.module.get_buffer(name).copy_(torch.as_tensor(value))
+        self._device = torch.device("cpu")
+        self._parameters = list(self.module.parameters())
+        positions = {id(parameter): index for index, parameter in enumerate(self._parameters)}
+        self._slots = [
+            (layer, name, positions[id(parameter)])
+            for layer in self.module.modules()
+            for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        self._recorder = Recorder()
+        for layer in self.module.modules():
+            if isinstance(layer, nn.Linear):
+                layer.register_forward_pre_hook(self._recorder)
+        self._response = self._respond()
+        self.actions = self._response.shape[-1]
+
+    @cached_property
+    def blocks(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(parameter.shape) for name, parameter in self.module.named_parameters()}
+
+    @property
+    def own_weights(self) -> Tensor:
+        """The parameters that the module came with, shape ``(size,)``."""
+        return torch.cat(
+            [torch.zeros(0), *(parameter.detach().cpu().flatten() for parameter in self._parameters)]
+        )
+
+    def linear_layers(self, obs: Tensor) -> list[nn.Module]:
+        """List the linear layers in the order in which they run on `obs`, of shape ``(n, inputs)``."""
+        return [layer for layer, _ in self._run(self._parameters, obs)[1]]
+
+    def _single(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
+        values, calls = self._run(self._arrays(weights) if self._parameters else [], obs)
+        n = obs.shape[0]
+        if not isinstance(values, Tensor) or (values.shape[:-1] != (n,) and n > 1):
+            found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+            raise ValueError(f"it returned {found} for {n} observations")
+        last = calls[-1][1] if calls and calls[-1][1].shape[0] == n else values
+        return values.reshape(n, -1).float(), last.reshape(n, -1).float()
+
+    def _run(self, arrays: Sequence[Tensor], obs: Tensor) -> tuple[Any, list[tuple[nn.Module, Tensor]]]:
+        if obs.device != self._device:
+            self._device = obs.device
+            self.module.to(obs.device)
+        self._install(arrays)
+        try:
+            # Cloned, since a module may work on its input in place.
+            return self.module(self.layout.decode(obs.clone())), self._recorder.calls
+        finally:
+            self._install(self._parameters)
+            self._recorder.calls = []
+
+    def _install(self, arrays: Sequence[Tensor]) -> None:
+        # This is what torch.func.functional_call does, at a tenth of its overhead.
+        for layer, name, index in self._slots:
+            layer._parameters[name] = arrays[index]  # type: ignore[assignment]
+
+    @torch.no_grad()
+    def _respond(self) -> Tensor:
+        """Run fixed weights on fixed observations, which tells code apart where shapes do not."""
+        arrays = [
+            _noise(x.numel()).view(x.shape) * (2 * len(x) / x.numel()) ** 0.5
+            for x in map(torch.atleast_1d, self._parameters)
+        ]
+        weights = torch.cat([torch.zeros(0), *(array.flatten() for array in arrays)])
+        return self._single(weights, _noise(5 * self.layout.inputs).abs().view(5, -1))[0]
+
+    @cached_property
+    def _identity(self) -> bytes:
+        digest = hashlib.sha256(f"{fingerprint(self.module)} {self.layout}".encode())
+        for array in (self._response, *self.module.buffers()):
+            digest.update(array.cpu().numpy().tobytes())
+        return digest.digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ModuleQ) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        return f"ModuleQ({type(self.module).__name__})"
+
+    def spec(self) -> dict[str, Any]:
+        return {
+            "kind": "Module",
+            "name": type(self.module).__name__,
+            "fingerprint": fingerprint(self.module),
+            "layout": self.layout.spec(),
+            "buffers": dict(self.module.named_buffers()),
+            "response": self._response,
+        }
+
+    @staticmethod
+    def from_spec(spec: Mapping[str, Any], modules: Sequence[nn.Module]) -> "ModuleQ":
+        """Find among `modules` the one that `spec` describes. Its weights and buffers do not matter."""
+        expected = torch.as_tensor(spec["response"])
+        tolerance = 1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max())
+        fault = "none of those given has its layers and shapes" if modules else "code is never stored"
+        for module in modules:
+            if fingerprint(module) == spec["fingerprint"]:
+                q = ModuleQ(module, Layout.from_spec(spec["layout"]), spec["buffers"])
+                if q._response.shape == expected.shape and torch.allclose(
+                    q._response, expected, rtol=0, atol=tolerance, equal_nan=True
+                ):
+                    return q
+                fault = "the one given computes something else from the same weights"
+        name = spec["name"]
+        raise MissingModuleError(
+            f"needs your own module {name}, and {fault}. Pass it again: load(..., modules=[{name}(...)])."
+        )
+
+
+def fingerprint(module: nn.Module) -> str:
+    """Digest a module's kinds of layer, and the names and shapes of its parameters and buffers."""
+    layers = [type(layer).__name__ for layer in module.modules()]
+    arrays = [(name, tuple(x.shape)) for name, x in (*module.named_parameters(), *module.named_buffers())]
+    return hashlib.sha256(repr((layers, arrays)).encode()).hexdigest()[:16]
+
+
+def _noise(count: int) -> Tensor:
+    """Return irregular numbers in [-1, 1] that no release of Torch will change."""
+    index = torch.arange(1, count + 1) % 65_521
+    return (index * (index + 12_345) * 7_919 % 65_521) / 32_760.0 - 1
