@@ -21,7 +21,7 @@ _HOMES = {
     "Results": "pyro_vt.experiments.results",
     "Sources": "pyro_vt.sources.sources",
     "Spaces": "pyro_vt.core.spaces",
-    "Transitions": "pyro_vt.core.transitions",
+    "Transitions": "pyro_vt.logs.transitions",
     "run": "pyro_vt.experiments.run",
 }
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from pyro_vt.agents.methods import Method
 from pyro_vt.core.history import History
 from pyro_vt.core.learner import BatchLearner, Setup, Steps
 from pyro_vt.core.loop import LONGEST_EVALUATION, Loop, evaluate
+from pyro_vt.core.monitor import Board, goes_on, reports
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.core.storage import PathLike, State, load_state, save_state
@@ -20,6 +22,8 @@ from pyro_vt.core.world import checked_step, stack_steps
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from pyro_vt.logs.transitions import Transitions
 
 Callback = Callable[[dict[str, float]], bool | None]
 
@@ -32,7 +36,7 @@ class BaseAgent:
     Args:
         env: The target task, or only its `Spaces` when the loop is not ours.
         sources: Solved tasks to transfer from.
-        method: A name from the table of methods.
+        method: A name from the table of methods, or a `Learner` class or its ``module:name``.
         seed: Fixes the agent's draws and every reset of `env`. By default a fresh one is drawn.
         gamma: The discount.
         device: Where tensors live.
@@ -46,7 +50,7 @@ class BaseAgent:
         env: gym.Env[Any, Any] | Spaces,
         sources: Any = None,
         *,
-        method: str,
+        method: str | type,
         seed: int | None = None,
         gamma: float = 0.99,
         device: str = "cpu",
@@ -63,7 +67,7 @@ class BaseAgent:
         envs = [] if self.env is None else [self.env]
         setup = Setup(self.spaces, [Seed(self.seed)], [sources], gamma, envs, device)
         self.learner: BatchLearner = Method.named(method).build(setup, settings)
-        self._loop = Loop(self.learner, method)
+        self._loop = Loop(self.learner, getattr(method, "__name__", str(method)))
         self._learning = False
 
     @property
@@ -124,7 +128,18 @@ class BaseAgent:
         if expected is None or not np.array_equal(np.float32(expected), np.float32(packed)):
             self._loop.interrupt(0)
 
-    def learn(self, steps: int, *, callback: Callback | None = None) -> History:
+    def fit(self, log: "Transitions") -> None:
+        """Learn from what another controller did. A faulty log is refused and changes nothing.
+
+        Logged transitions are not the agent's own steps, so `history` does not count them.
+        """
+        if not hasattr(log, "steps"):
+            raise TypeError(f"fit takes vt.Transitions.from_frame(...), got a {type(log).__name__}.")
+        self.learner.fit(log.steps(self.spaces))
+
+    def learn(
+        self, steps: int, *, callback: Callback | None = None, tensorboard: PathLike | None = None
+    ) -> History:
         """Take `steps` steps in the environment. A second call continues from the first.
 
         Args:
@@ -132,24 +147,25 @@ class BaseAgent:
             callback: Called after each step with ``step``, ``reward`` and the learner's metrics, and
                 at an episode's end also ``length``, ``return`` and ``discounted_return``.
                 Returning False stops learning.
+            tensorboard: A folder to log the same numbers to. It needs the ``tensorboard`` extra.
         """
         if self.env is None:
             raise ValueError("This agent has no environment. Drive it with act and observe, or give it one.")
         if operator.index(steps) < 0:
             raise ValueError(f"steps must not be negative, got {steps}.")
-        self._learning = True
-        try:
-            self._loop.run(steps, callback and (lambda last: callback(self._report(last))))
-        finally:
-            self._learning = False
-        return self.history
+        with ExitStack() as stack:
+            watchers = [] if callback is None else [callback]
+            if tensorboard is not None:
+                watchers.insert(0, stack.enter_context(closing(Board(tensorboard, self.history.steps))))
 
-    def _report(self, last: Steps) -> dict[str, float]:
-        report = {"step": self.history.steps, "reward": float(last.reward[0])}
-        if last.terminated[0] or last.truncated[0]:
-            episode = self.history.last_episode()
-            report |= {name: episode[name] for name in ("length", "return", "discounted_return")}
-        return report | {name: float(values[0]) for name, values in self.learner.metrics().items()}
+            def watch(last: Steps) -> bool:
+                (report,) = reports(self._loop, last)
+                return all(goes_on(watcher(report)) for watcher in watchers)
+
+            self._learning = True
+            stack.callback(setattr, self, "_learning", False)
+            self._loop.run(steps, watch if watchers else None)
+        return self.history
 
     def predict(self, obs: Any, allowed: ArrayLike | None = None) -> Any:
         """Return the greedy action, or an array of them for observations with leading axes."""
@@ -167,14 +183,14 @@ class BaseAgent:
     ) -> "pd.DataFrame":
         """Run the greedy policy on another environment, one row per episode. The agent is unchanged."""
         self.spaces.require_match(Spaces.of(env), "the evaluation environment")
-        return evaluate(self.learner, [env], episodes, label=self.method, max_steps=max_steps)
+        return evaluate(self.learner, [env], episodes, label=self.history.method, max_steps=max_steps)
 
     def save(self, path: PathLike) -> None:
         """Write the whole agent to one file, atomically."""
         if self._learning:
             self._loop.world.pause()
         state = {
-            "method": self.method,
+            "method": without_code(self.method),
             "seed": self.seed,
             "gamma": self.gamma,
             "spaces": self.spaces.state_dict(),
@@ -207,8 +223,8 @@ class BaseAgent:
         if env is not None:
             spaces.require_match(Spaces.of(env), "the environment")
         sources = None if state["sources"] is None else cls._load_sources(state["sources"], code)
-        identity = {name: state[name] for name in ("method", "seed", "gamma")}
-        settings = with_code(state["settings"], code)
+        identity = {name: state[name] for name in ("seed", "gamma")}
+        settings = with_code({"method": state["method"], **state["settings"]}, code)
         agent = cls(spaces if env is None else env, sources=sources, device=device, **identity, **settings)
         agent._loop.load_state_dict(state["loop"])
         return agent

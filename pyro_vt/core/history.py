@@ -72,9 +72,15 @@ class History:
                 s: row for s, row in self._metric_rows.items() if s % self._metric_every == 0
             }
 
-    def last_episode(self) -> dict[str, float]:
-        """Return the latest finished episode's row, or nothing if there is none."""
-        return dict(zip(EPISODE_COLUMNS, self._rows[-len(EPISODE_COLUMNS) :], strict=False))
+    def just_ended(self) -> dict[int, dict[str, float]]:
+        """Return, by run, the ``length``, ``return`` and ``discounted_return`` of what has just ended."""
+        width, ended = len(EPISODE_COLUMNS), {}
+        for stop in range(len(self._rows), 0, -width):
+            run, end_step, *outcome = self._rows[stop - width : stop]
+            if end_step != self.steps:
+                break
+            ended[int(run)] = dict(zip(EPISODE_COLUMNS[2:], outcome, strict=True))
+        return ended
 
     @property
     def episodes(self) -> "pd.DataFrame":

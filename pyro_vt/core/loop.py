@@ -101,13 +101,14 @@ def evaluate(
     *,
     label: str = "",
     max_steps: int = LONGEST_EVALUATION,
+    make_world: Callable[..., World] = World,
 ) -> "pd.DataFrame":
     """Run the greedy policy for `episodes` episodes per run, leaving the learner as it was.
 
     Every call meets the same episodes' seeds. The columns are those of `History.episodes`.
     """
     setup = learner.setup
-    world = World(envs, setup.spaces, setup.seeds, "evaluation")
+    world = make_world(envs, setup.spaces, setup.seeds, "evaluation")
     history = History(label, [seed.run for seed in setup.seeds], setup.gamma, window=max_steps)
     finished = np.zeros(setup.runs, int)
     while finished.min() < episodes:

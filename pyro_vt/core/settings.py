@@ -1,6 +1,7 @@
 """Checked settings, with errors that suggest the name that was meant."""
 
 import difflib
+import importlib
 import pkgutil
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -46,6 +47,14 @@ def require_known(name: str, known: Iterable[str], what: str) -> None:
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
     advice = f"Did you mean {nearest[0]!r}? Known: {', '.join(names)}." if names else "There are none."
     raise ValueError(f"Unknown {what} {name!r}. {advice}")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import a module that comes with an optional extra, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f'{error}. Install it with: pip install "pyro-vt[{extra}]"') from error
 
 
 def import_object(path: str) -> Any:

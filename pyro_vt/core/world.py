@@ -77,26 +77,28 @@ class World:
         """Return the current observations and masks, first resetting runs that are between episodes."""
         for run, current in enumerate(self.obs):
             if current is None:
-                seed = self.seeds[run].integer(self.purpose, self.episodes[run])
-                obs, info = self.envs[run].reset(seed=seed)
-                self.episodes[run] += 1
-                self.masks[run] = self.spaces.mask(info["action_mask"]) if "action_mask" in info else None
-                self.obs[run] = self.spaces.pack(obs)
+                self._reset(run)
         return np.array(self.obs), _stack_masks(self.spaces, self.masks)
+
+    def _reset(self, run: int) -> None:
+        seed = self.seeds[run].integer(self.purpose, self.episodes[run])
+        obs, info = self.envs[run].reset(seed=seed)
+        self.episodes[run] += 1
+        self.masks[run] = self.spaces.mask(info["action_mask"]) if "action_mask" in info else None
+        self.obs[run] = self.spaces.pack(obs)
 
     def step(self, obs: Array, actions: Array) -> Steps:
         """Take an action in each environment, from the observations that `look` gave."""
-        outcomes = []
-        for run, action in enumerate(actions.tolist()):
-            self.obs[run] = None  # Should the step fail, the environment's state is unknown.
-            next_obs, reward, terminated, truncated, info = self.envs[run].step(
-                action + self.spaces.first_action
-            )
-            duration, mask = info.get("duration", 1.0), info.get("action_mask")
-            outcome = checked_step(self.spaces, reward, next_obs, terminated, truncated, duration, mask)
-            self.follow(run, outcome)
-            outcomes.append(outcome)
+        outcomes = [self._step(run, action) for run, action in enumerate(actions.tolist())]
         return stack_steps(self.spaces, obs, actions, outcomes)
+
+    def _step(self, run: int, action: int) -> tuple[Any, ...]:
+        self.obs[run] = None  # Should the step fail, the environment's state is unknown.
+        next_obs, reward, terminated, truncated, info = self.envs[run].step(action + self.spaces.first_action)
+        duration, mask = info.get("duration", 1.0), info.get("action_mask")
+        outcome = checked_step(self.spaces, reward, next_obs, terminated, truncated, duration, mask)
+        self.follow(run, outcome)
+        return outcome
 
     def follow(self, run: int, outcome: tuple[Any, ...]) -> None:
         """Move a run to where a `checked_step` ended."""

@@ -18,6 +18,8 @@ from pyro_vt.models import QFunction, masked
 
 ROWS_AT_ONCE = 2048
 """Observations evaluated together, which bounds the memory of a large query."""
+MOST_FIT_UPDATES = 2_000
+"""A log earns one update for each transition, up to this many."""
 
 
 class QSettings(Settings):

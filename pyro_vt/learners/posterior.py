@@ -10,11 +10,11 @@ import torch
 from pyro.infer import SVI
 from torch import Tensor
 
-from pyro_vt.core.learner import Setup
+from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.inference.elbo import KLBoundELBO
 from pyro_vt.inference.scope import Scope
-from pyro_vt.learners.base import QLearner, TorchStreams
+from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, TorchStreams
 from pyro_vt.models import Batch, GibbsModel
 
 
@@ -54,6 +54,11 @@ class PosteriorLearner(QLearner):
             warnings.warn(
                 "An update overflowed and was left out. Rescale the rewards, or raise lam.", stacklevel=2
             )
+
+    def fit(self, log: Steps) -> None:
+        self.replay.extend(log)
+        for _ in range(min(len(log.reward), MOST_FIT_UPDATES)):
+            self.update(self.sample_batch())
 
     def _start_svi(self) -> None:
         self.svi = SVI(self.model, self.guide, self.optim, self.elbo)

@@ -1,0 +1,1 @@
+"""Transitions that another controller made: tables, the files that hold them, and their chains."""
