@@ -25,6 +25,7 @@ DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
     EOFError,
+    OSError,
     RuntimeError,
     KeyError,
     TypeError,
