@@ -1,6 +1,8 @@
-"""Printing tables."""
+"""What commands print, and where they may write."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -9,9 +11,26 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(title=Text(title), title_justify="left")
+    table = Table()
     for index, name in enumerate(header):
         table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
-    Console().print(table)
+    console = Console()
+    console.print(Text(title), soft_wrap=True)
+    console.print(table)
+
+
+def require_ours(out: Path, kind: str) -> None:
+    """Refuse, before any work, an output file that cannot be written or that holds no `kind` of ours."""
+    from pyro_vt.core.storage import load_state
+
+    if out.exists():
+        try:
+            load_state(out, kind)
+        except (ValueError, FileNotFoundError):
+            raise ValueError(f"{out} exists and is no pyro-vt {kind} file. Choose another --out.") from None
+    try:
+        TemporaryFile(dir=next(folder for folder in out.resolve().parents if folder.exists())).close()
+    except OSError as error:
+        raise ValueError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None

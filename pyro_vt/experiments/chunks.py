@@ -1,19 +1,16 @@
 """The unit of an experiment's work: one method on a fixed range of runs, saved whole when done."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pyro_vt.core.learner import Steps
-from pyro_vt.core.loop import Loop
-from pyro_vt.core.seeds import Seed
-from pyro_vt.core.storage import save_state
-from pyro_vt.core.world import time_limit
+from pyro_vt.core.storage import State, load_state
 from pyro_vt.experiments.config import Experiment
 
-LEAST_OVERTIME = 1_000
-"""With no time limit, the last episode may run this long, or as long again as the run."""
+if TYPE_CHECKING:
+    import pandas as pd
+
+TABLES = ("episodes", "metrics", "evaluations", "trust")
 
 
 class Chunk(NamedTuple):
@@ -34,44 +31,33 @@ def chunks_of(experiment: Experiment) -> list[Chunk]:
     return [Chunk(entrant, own) for entrant in range(len(experiment.entrants)) for own in ranges]
 
 
-def do_chunk(experiment: Experiment, chunk: Chunk, folder: Path, progress: Callable[[int], None]) -> None:
-    """Run a chunk and save it. `progress` is told the steps taken so far."""
-    family, plan, entrant = experiment.family, experiment.plan, experiment.entrants[chunk.entrant]
-    seeds = [Seed(plan.seed, run) for run in chunk.runs]
-    started = time.process_time()
-    setup = family.setup(seeds, plan.device)
-    loop = Loop(entrant.method.learner.build(setup, entrant.settings), entrant.label, family.window)
-    history = loop.history
-    loop.run(plan.steps, lambda _: progress(history.steps))
-    seconds = time.process_time() - started
-    metrics = history.metrics
-    _finish_episodes(loop, family.window or time_limit(setup.envs[0]) or max(plan.steps, LEAST_OVERTIME))
-    episodes = history.episodes.query(f"end_step - length < {plan.steps}")
-    runs = [
-        {"run": seed.run, "task": family.target(seed), "sources": getattr(sources, "names", [])}
-        for seed, sources in zip(seeds, setup.sources, strict=True)
-    ]
-    tables = {"episodes": episodes, "metrics": metrics}
-    columns = {
-        name: {column: table[column].to_numpy() for column in table.columns[1:]} if len(table) else {}
-        for name, table in tables.items()
-    }
-    save_state(
-        chunk.path(folder), "chunk", {"label": entrant.label, "seconds": seconds, "runs": runs, **columns}
-    )
-    for env in setup.envs:
-        env.close()
+def load_chunk(path: Path) -> State:
+    """Read a saved chunk."""
+    try:
+        return {"unfinished": [], "evaluations": {}, "trust": {}} | load_state(path, "chunk")
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Without that file, the experiment's command does its runs again."
+        ) from None
 
 
-def _finish_episodes(loop: Loop, most: int) -> None:
-    """Let each run's episode in progress end, so that its steps can be scored."""
-    unfinished = {run for run, (length, *_) in enumerate(loop.history.open) if length}
+def failed_runs(state: Mapping[str, Any]) -> list[int]:
+    """List the runs of a saved chunk that are still to be done."""
+    return [entry["run"] for entry in state["unfinished"] if entry["failed"]]
 
-    def any_left(_: Steps) -> bool:
-        unfinished.difference_update(run for run, (length, *_) in enumerate(loop.history.open) if not length)
-        return bool(unfinished)
 
-    if unfinished:
-        loop.run(most, any_left)
-    for run in unfinished:
-        loop.history.close(run)
+def as_columns(table: "pd.DataFrame") -> State:
+    """Put one of a chunk's `TABLES` in its stored form."""
+    return {name: table[name].to_numpy() for name in table.columns if name != "method" and len(table)}
+
+
+def merged(earlier: State, retried: State) -> State:
+    """Join a chunk that has failed runs with a second try at those."""
+    import pandas as pd
+
+    tables = {}
+    for name in TABLES:
+        parts = [pd.DataFrame(state[name]) for state in (earlier, retried) if state[name]]
+        tables[name] = as_columns(pd.concat(parts).sort_values("run", kind="stable")) if parts else {}
+    unfinished = [entry for entry in earlier["unfinished"] if not entry["failed"]] + retried["unfinished"]
+    return retried | tables | {"unfinished": unfinished, "seconds": earlier["seconds"] + retried["seconds"]}

@@ -1,7 +1,7 @@
 """An experiment's description: read from TOML or Python, checked, and written back resolved."""
 
 import dataclasses
-import tomllib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,19 @@ from typing import Any
 from pydantic import Field
 
 from pyro_vt import families, presets
-from pyro_vt.agents.methods import Method, default_method
+from pyro_vt.agents.methods import METHODS, Method, default_method
 from pyro_vt.core.settings import Settings, require_known
 from pyro_vt.core.storage import FORMAT_VERSION, PathLike, require_version
-from pyro_vt.experiments.family import Family
+from pyro_vt.experiments.describing import plain
+from pyro_vt.experiments.family import Family, family_table
+from pyro_vt.experiments.reading import known_keys, read_assignment, read_toml, recased, table
 
-Methods = str | Sequence[Any] | Mapping[str, Any]
+Methods = str | type | Sequence[Any] | Mapping[str, Any]
+
+SOURCES_FILE = "sources.safetensors"
+"""Where an output folder keeps sources that the experiment trained, or was given as an object."""
+MOST_METHODS = 1_000
+MOST_EVALUATIONS = 10_000
 
 
 class Plan(Settings):
@@ -27,13 +34,20 @@ class Plan(Settings):
         seed: Fixes everything.
         chunk_runs: Runs that advance together and are saved together.
         device: Where tensors live.
+        eval_every: Steps between evaluations of the greedy policy, each on a separate environment.
+        eval_episodes: Episodes in each evaluation.
     """
 
     runs: int = Field(20, ge=1, le=100_000)
     steps: int = Field(ge=1, le=1_000_000_000)
     seed: int = Field(0, ge=0)
-    chunk_runs: int = Field(10, ge=1)
+    chunk_runs: int = Field(10, ge=1, le=10_000)
     device: str = "cpu"
+    eval_every: int | None = Field(None, ge=1)
+    eval_episodes: int = Field(10, ge=1, le=10_000)
+
+
+_KEYS = ("format_version", "family", "methods", "settings", "figure", *Plan.model_fields)
 
 
 @dataclass(frozen=True)
@@ -56,118 +70,137 @@ class Experiment:
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Experiment":
         """Check a configuration with the keys ``family``, ``methods``, ``settings`` and those of `Plan`."""
-        config = dict(config)
+        config = known_keys(config, _KEYS, "experiment")
         config.pop("figure", None)  # Only `reproduce` reads it.
-        require_version(config.pop("format_version", FORMAT_VERSION))
-        for key in config:
-            require_known(key, ["family", "methods", "settings", *Plan.model_fields], "experiment key")
+        version = config.pop("format_version", FORMAT_VERSION)
+        try:
+            require_version(version)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"Cannot read a configuration of format_version {version!r}: {error}.") from None
         if "family" not in config:
-            raise ValueError(f'An experiment needs a family, such as family = "{families.names()[0]}".')
+            raise ValueError('An experiment needs a family, such as family = "rooms".')
         family = as_family(config.pop("family"))
-        shared = config.pop("settings", {})
-        entrants = _entrants(family, config.pop("methods", None) or default_method(shared), shared)
-        return cls(family, entrants, Plan.parse({"steps": family.steps, **config}, "experiment key"))
+        methods, shared = config.pop("methods", None), table(config.pop("settings", {}), "settings")
+        plan = Plan.parse({"steps": family.steps, **config}, "experiment key")
+        if plan.eval_every and plan.steps > MOST_EVALUATIONS * plan.eval_every:
+            raise ValueError(f"eval_every asks for more than the limit of {MOST_EVALUATIONS:,} evaluations.")
+        if methods:
+            return cls(family, _entrants(family, methods, shared), plan)
+        chosen = default_methods(shared) if family.trains or family.pool is not None else ["ddqn"]
+        # Learning from scratch is a fair rival only if its exploration ends well before the run does.
+        exploration = {"explore_steps": max(plan.steps * 3 // 10, 1)} if plan.steps < 10_000 else {}
+        return cls(family, _entrants(family, chosen, shared, {"ddqn": exploration}), plan)
 
     def describe(self) -> dict[str, Any]:
-        """Return a configuration, in TOML's types, that reruns this experiment."""
+        """Return a configuration, in TOML's types, that reruns this experiment from its output folder."""
         family = {entry.name: getattr(self.family, entry.name) for entry in dataclasses.fields(Family)}
         del family["settings"]  # They are resolved into the methods.
+        files = [SOURCES_FILE] if self.family.in_memory else self.family.source_files
+        family["sources"] = files[0] if len(files) == 1 else files or None
         methods = {x.label: {"method": x.method.name, **dict(x.settings)} for x in self.entrants}
-        return _plain(
-            {"format_version": FORMAT_VERSION, **dict(self.plan), "family": family, "methods": methods}
-        )
+        plan = self.plan.model_dump(exclude=None if self.plan.eval_every else {"eval_episodes"})
+        return plain({"format_version": FORMAT_VERSION, **plan, "family": family, "methods": methods})
 
 
 def read_config(target: PathLike) -> dict[str, Any]:
     """Read a TOML file or a preset, or return the configuration for a built-in family's name."""
     path = Path(presets.located(str(target)))
-    if path.suffix.lower() != ".toml":
+    if path.suffix.lower() != ".toml" and (str(target).lower() in families.names() or not path.is_file()):
         return {"family": str(target)}
-    try:
-        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
-    family = config.get("family")
-    if isinstance(family, dict) and "sources" in family:  # Files are named relative to the configuration.
-        family["sources"] = _beside(path.parent, family["sources"])
+    config = recased(read_toml(path), _KEYS, str(path))
+    if isinstance(config.get("family"), dict):
+        config["family"] = family = recased(config["family"], ["sources"], "The family")
+        if "sources" in family:  # Files are named relative to the configuration.
+            family["sources"] = _beside(path.parent, family["sources"])
     return config
 
 
 def _beside(folder: Path, files: Any) -> Any:
     if isinstance(files, list):
         return [_beside(folder, file) for file in files]
-    return files if files in families.names() else str((folder / files).resolve())
+    if not isinstance(files, str) or files in families.names():
+        return files
+    return str((folder / Path(files).expanduser()).resolve())
 
 
 def override(config: dict[str, Any], assignment: str) -> None:
     """Apply ``key=value``. A dotted key names a place in the configuration; any other a shared setting."""
-    key, equals, text = (part.strip() for part in assignment.partition("="))
-    if not equals:
-        raise ValueError(f"--set takes key=value, got {assignment!r}.")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text
-    *parents, name = key.split(".")
-    if parents[:1] == ["family"] and isinstance(config.get("family"), str):
-        config["family"] = {"extends": config["family"], "name": config["family"]}
+    keys, value = read_assignment(assignment)
+    if keys[0].lower() not in _KEYS:
+        keys.insert(0, "settings")
+    keys[0] = keys[0].lower()
+    *parents, name = keys
     if parents[:1] == ["family"]:
-        config["family"] = families.extended(config.get("family", {}))
-    elif parents[:1] == ["methods"] and len(parents) > 1:
-        config["methods"] = labelled(config.get("methods") or default_method(config.get("settings", {})))
-        require_known(parents[1], config["methods"], "label")
-    elif parents[:1] != ["settings"] and (parents or name not in Plan.model_fields):
-        parents.insert(0, "settings")
+        config["family"] = family_table(config.get("family", {}))
+    elif parents[:1] == ["methods"]:
+        shared = table(config.get("settings", {}), "settings")
+        config["methods"] = labelled(config.get("methods") or default_methods(shared))
+        if len(parents) > 1:
+            require_known(parents[1], config["methods"], "label")
     for parent in parents:
-        config = config.setdefault(parent, {})
+        config[parent] = table(config.get(parent, {}), parent)
+        config = config[parent]
     config[name] = value
+
+
+def default_methods(settings: Mapping[str, Any]) -> list[str]:
+    """Name the methods that answer whether transfer helps: ours, the obvious way, and none."""
+    return [default_method(settings), "ft-greedy", "ddqn"]
 
 
 def labelled(methods: Methods) -> dict[str, dict[str, Any]]:
     """Bring a name, a list of names or a table by label to the form ``{label: {"method": ..., ...}}``."""
-    if isinstance(methods, str | type):
-        methods = [methods]
     if not isinstance(methods, Mapping):
-        methods = {getattr(method, "__name__", method): method for method in methods}
+        listed = list(methods) if isinstance(methods, list | tuple) else [methods]
+        labels = [getattr(method, "__name__", method) for method in listed]
+        if not all(isinstance(label, str) for label in labels):
+            raise ValueError(f"methods must be names, classes or a table by label, got {methods!r:.200}.")
+        methods = dict(zip(labels, listed, strict=True))
+        if any(methods[label] != method for label, method in zip(labels, listed, strict=True)):
+            raise ValueError(f"Two of the methods {labels} have one name. Give them labels.")
+    if len(methods) > MOST_METHODS:
+        raise ValueError(f"There are more methods than the limit of {MOST_METHODS:,}.")
+    for label in table(methods, "methods"):
+        if not (label.strip() and label.isprintable() and len(label) <= 200):
+            raise ValueError(f"A label is one line of 1 to 200 characters, got {label!r:.220}.")
     return {
-        label: {"method": label, **entry} if isinstance(entry, Mapping) else {"method": entry}
+        label: {"method": label}
+        | (recased(entry, ["method"], label) if isinstance(entry, Mapping) else {"method": entry})
         for label, entry in methods.items()
     }
 
 
 def as_family(family: Any) -> Family:
     """Accept a family, a built-in name or a TOML table."""
-    if isinstance(family, str):
-        return Family.builtin(family)
     return family if isinstance(family, Family) else Family.parse(family)
 
 
-def _entrants(family: Family, methods: Methods, shared: Mapping[str, Any]) -> list[Entrant]:
+def _entrants(
+    family: Family,
+    methods: Methods,
+    shared: Mapping[str, Any],
+    defaults: Mapping[str, Mapping[str, Any]] | None = None,
+) -> list[Entrant]:
     entries = labelled(methods)
     chosen = {label: Method.named(entry.pop("method")) for label, entry in entries.items()}
-    used = {name for method in chosen.values() for name in method.learner.settings_type.model_fields}
+    used = {name for method in chosen.values() for name in method.setting_names}
+    shared = recased(shared, used, "settings")
     for key in shared:
         try:
             require_known(key, used, "setting")
         except ValueError as error:
             raise ValueError(f"None of the methods {', '.join(chosen)} uses {key!r}. {error}") from None
+    for name in " ".join(family.settings).split():
+        try:
+            require_known(name, {*METHODS, *(method.key for method in chosen.values())}, "method")
+        except ValueError as error:
+            warnings.warn(f"The family's settings for {name!r} are not used. {error}", stacklevel=4)
     entrants = []
     for label, method in chosen.items():
-        given = families.settings_for(family.settings, method.key)
-        given |= {key: value for key, value in shared.items() if method.uses(key)} | entries[label]
+        method = dataclasses.replace(method, defaults={**method.defaults, **(defaults or {}).get(label, {})})
+        names = method.setting_names
+        given = recased(families.settings_for(family.settings, method.key), names, "family.settings")
+        given |= {key: value for key, value in shared.items() if key in names}
+        given |= recased(entries[label], names, label)
         entrants.append(Entrant(label, method, method.settings(given, family.pool)))
     return entrants
-
-
-def _plain(value: Any) -> Any:
-    """Convert to TOML's types: None is left out, and code goes by its import path."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, str | bool | int | float):
-        return value
-    if isinstance(value, Path):
-        return str(value.resolve())
-    named = value if hasattr(value, "__qualname__") else type(value)
-    return f"{named.__module__}:{named.__qualname__}"

@@ -1,26 +1,42 @@
 """A family of related tasks, and the solved ones among them."""
 
 import dataclasses
+import glob
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
+from pydantic import Field
 
 from pyro_vt import families
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.seeds import Seed
-from pyro_vt.core.settings import import_object, require_known
+from pyro_vt.core.settings import Settings, import_object
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.envs import TaskDistribution
-from pyro_vt.sources.sources import Sources
+from pyro_vt.experiments.reading import known_keys, table
+
+if TYPE_CHECKING:
+    from pyro_vt.sources.sources import Sources
 
 Task = dict[str, Any]
-Tasks = Mapping[str, Any] | Callable[[np.random.Generator], Task]
+Tasks = Mapping[str, Any] | Callable[[np.random.Generator], Task] | str
+
+
+class _Scalars(Settings):
+    sources_per_run: int | None = Field(ge=1)
+    gamma: float = Field(ge=0, le=1)
+    steps: int = Field(ge=1)
+    curve_episodes: int = Field(ge=1, le=1_000_000_000)
+    window: int | None = Field(ge=1, le=1_000_000_000)
+    name: str
 
 
 @dataclass(frozen=True)
@@ -30,17 +46,20 @@ class Family:
     Attributes:
         env: A Gymnasium id, a factory, or a factory's ``module:name``. It gets a task as keywords.
         tasks: Values and ranges of those keywords (see `pyro_vt.envs.TaskDistribution`), or a
-            function that draws a task from a NumPy generator.
-        sources: A set of sources, a built-in set's name, or one or more files.
+            function (or its ``module:name``) that draws a task from a NumPy generator.
+        sources: A set of sources, a built-in set's name, or one or more files, which may be
+            Stable-Baselines3 ``.zip`` archives and patterns such as ``agents/*.zip``. With none, an
+            experiment trains them as `training` says.
         sources_per_run: How many each run draws, never its own target's. By default all of them.
         source_tasks: Like `tasks`, for the sources that `training` makes. By default `tasks`.
-        training: How to train sources: ``count``, ``steps``, extra ``env`` keywords for training
-            only, and any option of `Sources.train`.
+        training: How to train sources: ``steps``, ``count`` and the other keys of
+            `pyro_vt.experiments.solve.Budget`, and any option of `Sources.train`.
         settings: Settings by method. A heading may name several methods, separated by spaces.
         gamma: The discount.
         steps: The length of a run, unless the experiment says otherwise.
         curve_episodes: How many of the latest episodes a learning curve averages.
-        window: For tasks that never end: the steps that count as one episode in the results.
+        window: For tasks that never end: the steps that count as one episode in the results,
+            which then measure reward per step.
         name: What to call it.
     """
 
@@ -58,60 +77,109 @@ class Family:
     window: int | None = None
     name: str = "custom"
 
+    def __post_init__(self) -> None:
+        if not callable(self.env) and not isinstance(self.env, str):
+            raise ValueError(
+                f"A family's env is a Gymnasium id or what makes environments, got {self.env!r}."
+            )
+        scalars = _Scalars.parse({name: getattr(self, name) for name in _Scalars.model_fields}, "family key")
+        vars(self).update(scalars)
+        for tasks in (self.tasks, self.source_tasks or {}):
+            _sampler(tasks)
+        table(self.training, "family.training")
+        for heading, settings in table(self.settings, "family.settings").items():
+            table(settings, f"family.settings.{heading}")
+
     @classmethod
     def builtin(cls, name: str) -> "Family":
         """Return a family that ships with the package."""
-        return cls.parse({"extends": name, "name": name})
+        return cls.parse(name)
 
     @classmethod
-    def parse(cls, description: Mapping[str, Any]) -> "Family":
+    def parse(cls, description: Mapping[str, Any] | str) -> "Family":
         """Read a TOML table. Its ``extends`` names a built-in family that supplies missing keys."""
-        known = [entry.name for entry in dataclasses.fields(cls)]
-        for key in description:
-            require_known(key, [*known, "extends"], "family key")
-        whole = families.extended(description)
+        whole = family_table(description)
         if "env" not in whole:
             raise ValueError('A family needs an env, or extends = "a built-in family".')
         return cls(**whole)
 
     def make(self, task: Mapping[str, Any]) -> gym.Env[Any, Any]:
         """Build one task's environment."""
-        if callable(self.env):
-            return self.env(**task)
-        if ":" in self.env and self.env.rpartition(":")[2].replace(".", "_").isidentifier():
-            return import_object(self.env)(**task)
-        return gym.make(self.env, **task)
+        try:
+            if callable(self.env):
+                return self.env(**task)
+            if ":" in self.env and self.env.rpartition(":")[2].replace(".", "_").isidentifier():
+                return import_object(self.env)(**task)
+            return gym.make(self.env, **task)
+        except Exception as error:
+            env = getattr(self.env, "__name__", self.env)
+            raise ValueError(f"Cannot make {env} for the task {dict(task)}: {error!r}") from error
+
+    def spaces_of(self, tasks: Sequence[Task]) -> Spaces:
+        """Build each task's environment once, and return their common spaces."""
+        each = []
+        for task in tasks:
+            env = self.make(task)
+            try:
+                each.append(Spaces.of(env))
+            except TypeError as error:
+                raise ValueError(str(error)) from None
+            env.close()
+            each[0].require_match(each[-1], f"the task {task}")
+        return each[0]
 
     def target(self, seed: Seed) -> Task:
         """Draw a run's target task."""
-        return _sampler(self.tasks)(seed.rng("task"))
+        return table(_sampler(self.tasks)(seed.rng("task")), "A task")
 
     def tasks_to_solve(self, count: int, seed: int) -> list[Task]:
         """List `count` source tasks: each in turn where there are just so many, and otherwise draws."""
         tasks = self.tasks if self.source_tasks is None else self.source_tasks
-        every = None if callable(tasks) else TaskDistribution(tasks).enumerate()
-        if every is not None and len(every) == count:
-            return every
+        if isinstance(tasks, Mapping):
+            distribution = TaskDistribution(tasks)
+            choices = [x.get("choice", ()) for x in distribution.parameters.values() if isinstance(x, dict)]
+            if math.prod(map(len, choices)) == count:
+                return distribution.enumerate() or []
         return [_sampler(tasks)(Seed(seed, index).rng("source task")) for index in range(count)]
 
-    @cached_property
-    def pool(self) -> Sources | None:
-        """Every source that a run can draw."""
-        given = self.sources
-        if isinstance(given, str | os.PathLike):
-            given = [given]
-        if not isinstance(given, list | tuple):
-            return given
-        first, *others = (
-            Sources.builtin(x) if x in families.names() else Sources.load(Path(x)) for x in given
-        )
-        return sum(others, first)
+    @property
+    def _parts(self) -> list[Any]:
+        if isinstance(self.sources, list | tuple):
+            return list(self.sources)
+        return [] if self.sources is None else [self.sources]
 
-    def draw_sources(self, seed: Seed, target: Task) -> Sources | None:
+    @property
+    def trains(self) -> bool:
+        """Whether an experiment must train the sources first."""
+        return not self._parts and bool(self.training)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether any of the sources was given as an object, and not by its file."""
+        return not all(isinstance(part, str | os.PathLike) for part in self._parts)
+
+    @property
+    def source_files(self) -> list[str]:
+        """The built-in sets' names and the files' absolute paths, with patterns expanded."""
+        return [file for part in self._parts if isinstance(part, str | os.PathLike) for file in _files(part)]
+
+    @cached_property
+    def pool(self) -> "Sources | None":
+        """Every source that a run can draw."""
+        if not self._parts:
+            return None
+        return load_sources(self._parts, lambda: self.spaces_of([self.target(Seed(0))]))
+
+    def draw_sources(self, seed: Seed, target: Task) -> "Sources | None":
         """Draw a run's sources."""
         if self.pool is None or self.sources_per_run is None:
             return self.pool
         others = [source.name for source in self.pool if not target or source.task != target]
+        if len(others) < self.sources_per_run:
+            raise ValueError(
+                f"sources_per_run is {self.sources_per_run}, but there are only {len(others)} sources "
+                f"for the task {target}, not counting any that solved that very task."
+            )
         return self.pool[others].sample(self.sources_per_run, seed.rng("sources"))
 
     def setup(self, seeds: Sequence[Seed], device: str = "cpu") -> Setup:
@@ -125,5 +193,47 @@ class Family:
         return Setup(spaces, seeds, sources, self.gamma, envs, device)
 
 
+def family_table(description: Any) -> dict[str, Any]:
+    """Check the keys of a TOML ``[family]``, or take a built-in name, and fill in what it extends."""
+    if isinstance(description, str):
+        description = {"extends": description.lower(), "name": description.lower()}
+    own = known_keys(
+        description, [*(entry.name for entry in dataclasses.fields(Family)), "extends"], "family"
+    )
+    if "extends" in own:
+        own["extends"] = str(own["extends"]).lower()
+    return families.extended(own)
+
+
 def _sampler(tasks: Tasks) -> Callable[[np.random.Generator], Task]:
-    return tasks if callable(tasks) else TaskDistribution(tasks).sample
+    if isinstance(tasks, str):
+        tasks = import_object(tasks)
+    return tasks if callable(tasks) else TaskDistribution(tasks).sample  # type: ignore[arg-type]
+
+
+def _files(part: str | os.PathLike[str]) -> list[str]:
+    if part in families.names():
+        return [str(part)]
+    path = Path(part).expanduser().resolve()
+    return sorted(map(os.path.realpath, [] if path.exists() else glob.glob(str(path)))) or [str(path)]
+
+
+def load_sources(parts: Sequence[Any], spaces: Callable[[], Spaces | None] = lambda: None) -> "Sources":
+    """Join sets, built-in sets by name, our files, and Stable-Baselines3 archives for those `spaces`."""
+    from pyro_vt.sources.sources import Sources
+
+    items = [x for part in parts for x in (_files(part) if isinstance(part, str | os.PathLike) else [part])]
+    sets = []
+    for archives, alike in groupby(items, lambda x: isinstance(x, str) and x.lower().endswith(".zip")):
+        if archives:
+            sets.append(Sources.from_sb3(list(alike), spaces()))
+            continue
+        for item in alike:
+            if isinstance(item, str):
+                item = Sources.builtin(item) if item in families.names() else Sources.load(item)
+            if not isinstance(item, Sources):
+                raise ValueError(
+                    f"sources are a vt.Sources, a built-in set's name or files, got {item!r:.80}."
+                )
+            sets.append(item)
+    return Sources.joined(sets)

@@ -8,17 +8,19 @@ from scipy import special
 from pyro_vt.core.spaces import Array
 
 
-def scores(episodes: pd.DataFrame, at: int) -> pd.Series:
-    """Give each of the first `at` steps its episode's discounted return, and average, by method and run."""
+def scores(episodes: pd.DataFrame, at: int, value: str = "discounted_return") -> pd.Series:
+    """Give each of the first `at` steps its episode's `value`, and average, by method and run."""
     steps = (episodes.end_step.clip(upper=at) - (episodes.end_step - episodes.length)).clip(lower=0)
-    weighted = episodes.assign(steps=steps, total=steps * episodes.discounted_return)
+    weighted = episodes.assign(steps=steps, total=steps * episodes[value])
     sums = weighted.groupby(["method", "run"], sort=False)[["total", "steps"]].sum()
     return (sums.total / sums.steps).rename("score")
 
 
-def trailing_returns(episodes: pd.DataFrame, steps: Array, last: int) -> Array:
-    """Average one run's `last` discounted returns at each of `steps`; NaN before any episode ends."""
-    totals = np.concatenate([[0.0], episodes.discounted_return.cumsum()])
+def trailing_returns(
+    episodes: pd.DataFrame, steps: Array, last: int, value: str = "discounted_return"
+) -> Array:
+    """Average the `value` of one run's `last` episodes at each of `steps`; NaN before any episode ends."""
+    totals = np.concatenate([[0.0], episodes[value].cumsum()])
     ended = np.searchsorted(episodes.end_step, steps, side="right")
     counted = np.minimum(ended, last)
     return (totals[ended] - totals[ended - counted]) / np.where(counted, counted, np.nan)

@@ -1,20 +1,30 @@
 """Running an experiment: do the chunks that are missing, then gather them."""
 
-import tomllib
-from collections.abc import Mapping
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tomli_w
-
-from pyro_vt.core.storage import PathLike, atomic
-from pyro_vt.experiments.chunks import chunks_of, do_chunk
-from pyro_vt.experiments.config import Experiment, Methods, Plan, read_config
+from pyro_vt.core.settings import import_extra
+from pyro_vt.core.storage import PathLike, State, save_state
+from pyro_vt.experiments import folder as folders
+from pyro_vt.experiments.chunks import Chunk, chunks_of, failed_runs, merged
+from pyro_vt.experiments.config import SOURCES_FILE, Experiment, Methods, Plan, read_config
+from pyro_vt.experiments.describing import fingerprint
 from pyro_vt.experiments.family import Family
-from pyro_vt.experiments.progress import progress_bar
-from pyro_vt.experiments.results import Results
-from pyro_vt.experiments.workers import in_parallel
+from pyro_vt.experiments.progress import counter, progress_bar
+from pyro_vt.experiments.reading import table
+from pyro_vt.experiments.workers import check_workers, in_parallel
+
+if TYPE_CHECKING:
+    from pyro_vt.experiments.results import Results
+
+
+class RunsFailed(RuntimeError):
+    """No run of an experiment could be finished."""
 
 
 def run(
@@ -23,58 +33,111 @@ def run(
     *,
     out: PathLike | None = None,
     workers: int | None = 1,
+    scheduler: str | None = None,
     progress: bool = False,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
+    tensorboard: bool = False,
     **options: Any,
-) -> Results:
+) -> "Results":
     """Compare methods on the same targets, sources and seeds.
+
+    A run whose environment raises or returns NaN is left out with a warning, and listed in
+    `Results.unfinished`. The others go on.
 
     Args:
         experiment: A built-in family's name, a `Family`, a TOML file, or what such a file holds.
-        methods: Names, or a table from labels to names or to ``{"method": name, setting: value}``.
+        methods: Names or `Learner` classes, or a table from labels to those or to
+            ``{"method": name, setting: value}``. By default, the default method beside ``ft-greedy``
+            and ``ddqn``.
         out: A folder for the results. Running again with the same one does only what is missing.
         workers: Processes to use; None for one per core. The results do not depend on it.
+        scheduler: The address of a Dask scheduler, whose workers are then used instead.
         progress: Show a progress bar.
-        **options: ``runs``, ``steps``, ``seed`` and the other keys of `Plan`, and any setting, which
-            goes to every method that has it.
+        callback: Called in the working process after each step of each run, with ``method``, ``run``
+            and what `Agent.learn` gives its callback. After an evaluation it also gets the means
+            ``evaluation/return`` and so on. Returning False stops that run.
+        tensorboard: Log the same numbers to the folder ``tensorboard`` in `out`.
+        **options: ``runs``, ``steps``, ``seed``, ``eval_every`` and the other keys of `Plan`, and any
+            setting, which goes to every method that has it.
     """
     if isinstance(experiment, Family):
         experiment = {"family": experiment}
     config = dict(experiment) if isinstance(experiment, Mapping) else read_config(experiment)
     config |= {key: options.pop(key) for key in Plan.model_fields if key in options}
-    config["settings"] = {**config.get("settings", {}), **options}
+    config["settings"] = table(config.get("settings", {}), "settings") | options
     if methods is not None:
         config["methods"] = methods
     parsed = Experiment.parse(config)
-    if out is None:
-        with TemporaryDirectory() as folder:
-            return _complete(parsed, Path(folder), workers, progress)
-    results = _complete(parsed, Path(out).resolve(), workers, progress)
-    results.write(Path(out))
+    if tensorboard:
+        if out is None:
+            raise ValueError("tensorboard writes into the output folder, so it needs out.")
+        import_extra("tensorboard", "tensorboard")
+    check_workers(workers, scheduler)
+
+    from pyro_vt.experiments.results import Results
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out).resolve()
+        work = _Work(folder, workers, scheduler, progress)
+        ready, saved = work.prepare(parsed)
+        work.complete(ready, saved, callback, folder / "tensorboard" if tensorboard else None)
+        results = Results.load(folder)
+    failed = results.unfinished[results.unfinished.failed]
+    if len(failed):
+        first = failed.iloc[0]
+        news = f"The first is run {first.run} of {first.method}, at step {first.step}."
+        if results.episodes.empty:
+            raise RunsFailed(f"Every run failed. {news}\n{first.traceback}")
+        warnings.warn(
+            f"{len(failed)} runs failed and are left out until run again. {news} {first.cause}",
+            stacklevel=2,
+        )
+    if out is not None:
+        results.write(folder)
+        folders.tidy(folder)
     return results
 
 
-def _complete(experiment: Experiment, folder: Path, workers: int | None, shown: bool) -> Results:
-    description = experiment.describe()
-    _claim(folder, description)
-    chunks = chunks_of(experiment)
-    missing = [chunk for chunk in chunks if not chunk.path(folder).exists()]
-    runs = {job: len(chunk.runs) for job, chunk in enumerate(missing)}
-    with progress_bar("Learning", runs, experiment.plan.steps, shown) as reporters:
-        jobs = [(experiment, chunk, folder, reporters[job]) for job, chunk in enumerate(missing)]
-        list(in_parallel(do_chunk, jobs, workers))
-    return Results.from_chunks(description, [chunk.path(folder) for chunk in chunks])
+@dataclasses.dataclass(frozen=True)
+class _Work:
+    folder: Path
+    workers: int | None
+    scheduler: str | None
+    shown: bool
 
+    def prepare(self, experiment: Experiment) -> tuple[Experiment, dict[Chunk, State]]:
+        """Check all that can be checked, claim the folder, and train any sources."""
+        from pyro_vt.experiments.preflight import preflight
+        from pyro_vt.experiments.solve import solve
 
-def _claim(folder: Path, description: dict[str, Any]) -> None:
-    """Write the configuration, unless the folder belongs to another experiment."""
-    path = folder / "config.toml"
-    if not path.exists():
-        with atomic(path) as temporary:
-            temporary.write_text(tomli_w.dumps(description), encoding="utf-8")
-        return
-    found = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    if found != description or list(found["methods"]) != list(description["methods"]):
-        differing = [key for key in description if found.get(key) != description[key]] or ["methods"]
-        raise ValueError(
-            f"{folder} holds another experiment (differing in {', '.join(differing)}). Choose another folder."
-        )
+        folder, family = self.folder, experiment.family
+        saved = folders.saved_chunks(folder, experiment)
+        if not family.trains:
+            folders.require_same_sources(folder, saved, family.pool)
+        preflight(experiment)
+        folders.claim(folder, experiment)
+        if family.trains:
+            if not (folder / SOURCES_FILE).exists():
+                with counter("Training sources", self.shown) as count:
+                    out = folder / SOURCES_FILE
+                    solve(family, workers=self.workers, scheduler=self.scheduler, progress=count, out=out)
+            family = dataclasses.replace(family, sources=folder / SOURCES_FILE)
+            folders.require_same_sources(folder, saved, family.pool)
+        return dataclasses.replace(experiment, family=family), saved
+
+    def complete(
+        self, experiment: Experiment, saved: Mapping[Chunk, State], callback: Any, tensorboard: Path | None
+    ) -> None:
+        """Do the chunks that are not saved, and the failed runs of those that are."""
+        from pyro_vt.experiments.trial import Watchers, do_chunk
+
+        wanted = {x: failed_runs(saved[x]) if x in saved else x.runs for x in chunks_of(experiment)}
+        sizes = {chunk: len(runs) for chunk, runs in wanted.items() if runs}
+        identity = {"sources": fingerprint(experiment.family.pool)}
+        with progress_bar("Learning", sizes, experiment.plan.steps, self.shown) as reporters:
+            jobs = [(experiment, x, wanted[x], Watchers(reporters[x], callback, tensorboard)) for x in sizes]
+            with closing(in_parallel(do_chunk, jobs, self.workers, self.scheduler)) as finished:
+                for chunk, state in finished:
+                    state = merged(saved[chunk], state) if chunk in saved else state
+                    save_state(chunk.path(self.folder), "chunk", state | identity)
+                    reporters[chunk].note(experiment.plan.steps)

@@ -1,34 +1,136 @@
-"""Doing independent pieces of work on several cores."""
+"""Doing independent pieces of work on several cores, or on a Dask cluster."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+import signal
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from typing import Any, TypeVar
 
-import joblib
-import torch
+from pyro_vt.core.settings import import_extra
 
 Result = TypeVar("Result")
 
+ATTEMPTS = 3
+"""A job is given up after this many local workers have died on it."""
+
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+_ONE_AT_A_TIME = threading.RLock()  # Pyro's handlers are shared by the threads of a Dask worker.
+
+
+def check_workers(workers: int | None, scheduler: str | None) -> None:
+    """Refuse a count of workers that makes no sense, or a scheduler that does not answer."""
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise ValueError(f"workers must be at least 1, or None for one per core, got {workers!r}.")
+    if scheduler is not None:
+        _client(scheduler).close()
+
 
 def in_parallel(
-    work: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], workers: int | None
-) -> Iterator[Result]:
+    work: Callable[..., Result],
+    jobs: Sequence[tuple[Any, ...]],
+    workers: int | None,
+    scheduler: str | None = None,
+) -> Generator[Result, None, None]:
     """Yield ``work(*job)`` for each job as it finishes, each computed on one thread.
+
+    When a worker dies, its job goes to another, and no other job is disturbed. Closing the generator
+    abandons the rest.
 
     Args:
         work: The function.
         jobs: Its arguments.
-        workers: Processes to use; None for one per core.
+        workers: Local processes to use; None for one per core. With one, the caller's process works.
+        scheduler: The address of a Dask scheduler, whose workers are then used instead.
     """
-    count = max(min(workers or joblib.cpu_count(), len(jobs)), 1)
-    parallel = joblib.Parallel(count, return_as="generator_unordered", batch_size=1)
-    return parallel(joblib.delayed(_on_one_thread)(work, job) for job in jobs)
+    import joblib
+
+    calls = [partial(_on_one_thread, work, job) for job in jobs]
+    count = min(workers or joblib.cpu_count(), len(jobs))
+    if scheduler is not None and calls:
+        return _on_cluster(calls, scheduler)
+    return _on_processes(calls, count) if count > 1 else (call() for call in calls)
 
 
 def _on_one_thread(work: Callable[..., Result], job: tuple[Any, ...]) -> Result:
     """Run a job so that its arithmetic, and so its result, does not depend on the machine's cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    import torch
+
+    with _ONE_AT_A_TIME:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return work(*job)
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _client(scheduler: str) -> Any:
+    return import_extra("distributed", "dask").Client(scheduler, set_as_default=False)
+
+
+def _on_cluster(calls: Sequence[Callable[[], Result]], scheduler: str) -> Generator[Result, None, None]:
+    distributed = import_extra("distributed", "dask")
+    with _client(scheduler) as client:
+        futures = [client.submit(call, pure=False) for call in calls]
+        for future in distributed.as_completed(futures, loop=client.loop):
+            result = future.result()
+            future.release()  # Or Dask would compute it again, should the worker that holds it die.
+            yield result
+
+
+def _on_processes(calls: Sequence[Callable[[], Result]], count: int) -> Generator[Result, None, None]:
+    """Give each worker a pool of its own, because a death ends every job of a pool."""
+    from joblib.externals import loky
+
+    start = partial(loky.ProcessPoolExecutor, 1, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD)
+    pools = [start() for _ in range(count)]
+    waiting, free = deque(range(len(calls))), list(range(count))
+    running: dict[Future[Result], tuple[int, int]] = {}
+    deaths: Counter[int] = Counter()
     try:
-        return work(*job)
+        while waiting or running:
+            while waiting and free:
+                job, slot = waiting.popleft(), free.pop()
+                try:
+                    running[pools[slot].submit(calls[job])] = job, slot
+                except loky.BrokenProcessPool:
+                    pools[slot] = start()
+                    running[pools[slot].submit(calls[job])] = job, slot
+            # Finished jobs are handed over before any other's error is raised.
+            for future in sorted(
+                wait(running, None, FIRST_COMPLETED).done, key=lambda x: bool(x.exception())
+            ):
+                job, slot = running.pop(future)
+                free.append(slot)
+                if not isinstance(future.exception(), loky.process_executor.TerminatedWorkerError):
+                    yield future.result()
+                    continue
+                deaths[job] += 1
+                waiting.appendleft(job)
+                if deaths[job] == ATTEMPTS:
+                    raise ChildProcessError(
+                        f"{ATTEMPTS} workers died on the same job. If memory ran out, use fewer workers "
+                        "or smaller chunks. If an environment crashes its process, try it with one worker."
+                    ) from future.exception()
     finally:
-        torch.set_num_threads(threads)
+        for pool in pools:
+            pool.shutdown(kill_workers=True)
+
+
+def _serve(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if os.name == "posix":  # Elsewhere an orphan keeps its parent's number.
+        threading.Thread(target=watch, daemon=True).start()

@@ -151,6 +151,14 @@ class Sources:
         """The members' weights, shape ``(sources, size)``."""
         return torch.stack([member.weights for member in self]).view(-1, self.architecture.size)
 
+    def q_values(self, obs: Any) -> "np.ndarray[Any, Any]":
+        """Return each member's action values for raw observations, shape ``(sources, ..., actions)``."""
+        packed = self.spaces.pack_many(obs)
+        inputs = torch.as_tensor(self.spaces.encode(packed.reshape(-1, self.spaces.size)))
+        with torch.no_grad():
+            values = torch.stack([member.q(member.weights, inputs) for member in self])
+        return values.numpy().reshape(len(self), *packed.shape[:-1], self.spaces.actions)
+
     def sample(self, count: int, seed: int | np.random.Generator | None = None) -> "Sources":
         """Draw `count` members without replacement."""
         if not 1 <= count <= len(self):
@@ -218,6 +226,11 @@ class Sources:
                 raise ValueError(f"Source {member['name']!r} {error}") from None
             members.append(Source(**member | {"q": q, "weights": torch.as_tensor(member["weights"])}))
         return cls(members, Spaces.from_state(state["spaces"]), state["gamma"], state["family"])
+
+    def _repr_html_(self) -> str:
+        from pyro_vt.inspection.displays import sources_html
+
+        return sources_html(self)
 
     def __repr__(self) -> str:
         shown = ", ".join(self.names[:5]) + (", ..." if len(self) > 5 else "")

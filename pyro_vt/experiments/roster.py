@@ -1,0 +1,74 @@
+"""Runs that drop out of a batch while the others go on.
+
+A run that has dropped out keeps its place and gets empty transitions in place of its environment's.
+The batch keeps its shape, so the other runs' arithmetic is the same to the last bit.
+"""
+
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+from pyro_vt.core.history import History
+from pyro_vt.core.world import World
+
+
+class Roster:
+    """Which runs of a batch are still going. Runs are known by their positions in it.
+
+    Attributes:
+        idle: The runs whose environments are no longer stepped.
+        unfinished: For those that ended early: ``run, step, failed, cause, traceback``.
+    """
+
+    def __init__(self, history: History, idle: Iterable[int] = ()) -> None:
+        self.history = history
+        self.idle = set(idle)
+        self.unfinished: list[dict[str, Any]] = []
+
+    @property
+    def active(self) -> list[int]:
+        """The runs that are still going."""
+        return [index for index in range(len(self.history.runs)) if index not in self.idle]
+
+    def stop(self, index: int) -> None:
+        """End a run after the step just taken, keeping what it has done."""
+        self.history.close(index)
+        self._note(index, self.history.steps, "Stopped by the callback.", "")
+
+    def fail(self, index: int, error: Exception, purpose: str) -> None:
+        """End a run whose environment raised `error`, or returned something unusable."""
+        where, step = ("In evaluation: ", 0) if purpose == "evaluation" else ("", 1)
+        trace = "".join(traceback.format_exception(error))
+        self._note(index, self.history.steps + step, f"{where}{type(error).__name__}: {error}", trace)
+
+    def _note(self, index: int, step: int, cause: str, trace: str) -> None:
+        self.idle.add(index)
+        entry = {"run": self.history.runs[index], "step": step, "failed": bool(trace), "cause": cause}
+        self.unfinished.append(entry | {"traceback": trace})
+
+
+class TolerantWorld(World):
+    """A `World` in which a faulty environment ends only its own run."""
+
+    def __init__(self, roster: Roster, *args: Any) -> None:
+        super().__init__(*args)
+        self.roster = roster
+
+    def _reset(self, run: int) -> None:
+        if run not in self.roster.idle:
+            try:
+                return super()._reset(run)
+            except Exception as error:
+                self.roster.fail(run, error, self.purpose)
+        self.obs[run], self.masks[run] = self.spaces.example, None
+        return None
+
+    def _step(self, run: int, action: int) -> tuple[Any, ...]:
+        if run not in self.roster.idle:
+            try:
+                return super()._step(run, action)
+            except Exception as error:
+                self.roster.fail(run, error, self.purpose)
+        outcome = (0.0, self.spaces.example, True, False, 1.0, None)
+        self.follow(run, outcome)
+        return outcome
