@@ -1,0 +1,28 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).parent))  # Workers and configurations find study_toys by name.
+
+from study_toys import FAULTS, GOALS, Corridor, pushers
+
+import pyro_vt as vt
+
+
+@pytest.fixture
+def family():
+    return vt.Family(Corridor, GOALS, pushers(), gamma=0.9, steps=30)
+
+
+@pytest.fixture(autouse=True)
+def faults():
+    FAULTS.clear()
+    Corridor.steps_taken = 0
+    return FAULTS
+
+
+@pytest.fixture
+def quick_plots(monkeypatch):
+    """Drawing takes longer than these experiments do."""
+    monkeypatch.setattr(vt.Results, "plot", lambda self, ax: ax.remove())

@@ -1,0 +1,106 @@
+"""A small family and a user's learners, importable by name as a user's would be."""
+
+import os
+import signal
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+import pyro_vt as vt
+from pyro_vt.models import MLP, Features
+from pyro_vt.sources.sources import Source
+
+GOALS = {"goal": {"choice": [-1, 1]}, "slip": {"low": 0.0, "high": 0.2}}
+FAULTS = {}
+"""By a task's slip, what goes wrong at its environment's tenth step."""
+
+
+class Corridor(gym.Env):
+    """Actions 5 and 6 walk left and right. The end at ``3 * goal`` pays 1. Episodes last at most 8 steps."""
+
+    observation_space = gym.spaces.Box(-3, 3, (1,))
+    action_space = gym.spaces.Discrete(2, start=5)
+    steps_taken = 0
+
+    def __init__(self, goal=1, slip=0.0):
+        self.goal, self.slip, self.age = goal, slip, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.time = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        Corridor.steps_taken += 1
+        self.age, self.time = self.age + 1, self.time + 1
+        fault = FAULTS.get(self.slip, FAULTS.get("all")) if self.age == 10 else None
+        if isinstance(fault, BaseException):
+            raise fault
+        if self.np_random.random() >= self.slip:
+            self.place = min(max(self.place + 2 * (action - 5) - 1, -3), 3)
+        arrived = self.place == 3 * self.goal
+        return np.float32([self.place]), fault or float(arrived), arrived, self.time == 8, {}
+
+
+def pushers(strength=1.0):
+    """Two sources that always go left and right."""
+    q = MLP(Features(1), (), 2, bias=True)
+    members = []
+    for action, name in enumerate(["left", "right"]):
+        weights = torch.zeros(q.size)
+        weights[q.size - 2 + action] = strength
+        members.append(Source(name, q, weights))
+    return vt.Sources(members, vt.Spaces(Corridor.observation_space, Corridor.action_space), 0.9)
+
+
+class Always:
+    def __init__(self, spaces, sources, seed, action=6):
+        self.action = action
+
+    def act(self, obs):
+        return self.action
+
+    def observe(self, obs, action, reward, next_obs, terminated, truncated):
+        pass
+
+
+class Dice(Always):
+    """Acts at random, and keeps all that it is given."""
+
+    def __init__(self, spaces, sources, seed, gamma, bias=0.5):
+        self.rng, self.bias, self.gamma, self.seen = np.random.default_rng(seed), bias, gamma, []
+
+    def act(self, obs):
+        return 5 + int(self.rng.random() < self.bias)
+
+    def predict(self, obs):
+        return 6
+
+    def observe(self, obs, action, reward, next_obs, terminated, truncated):
+        self.seen.append([float(obs[0]), action, reward, float(next_obs[0]), terminated, truncated])
+
+    def fit(self, transitions):
+        for transition in transitions:
+            self.observe(*transition)
+
+    def metrics(self):
+        return {"seen": len(self.seen)}
+
+    def state_dict(self):
+        return {"rng": self.rng.bit_generator.state, "seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.rng.bit_generator.state, self.seen = state["rng"], state["seen"]
+
+
+def die_once(folder, report):
+    """A callback that notes every start of a run, and kills its own process in the first try at run 2."""
+    if report["step"] == 1:
+        with Path(folder, f"starts-{report['run']}").open("a") as file:
+            print(os.getpid(), file=file)
+    if report["step"] == 5 and report["run"] == 2 and not Path(folder, "died").exists():
+        Path(folder, "died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,49 @@
+import os
+from functools import partial
+
+import pytest
+from pandas.testing import assert_frame_equal
+from study_toys import die_once
+
+import pyro_vt as vt
+from pyro_vt.experiments.workers import in_parallel
+
+OPTIONS = {"methods": "ft", "runs": 6, "chunk_runs": 2, "explore_steps": 10}
+
+
+def assert_only_the_killed_chunk_ran_twice(family, folder, **where):
+    results = vt.run(family, callback=partial(die_once, folder), **OPTIONS, **where)
+
+    alone = vt.run(family, **OPTIONS)
+    assert_frame_equal(results.episodes, alone.episodes, check_exact=True)
+    assert_frame_equal(results.metrics, alone.metrics, check_exact=True)
+    starts = [(folder / f"starts-{run}").read_text().split() for run in range(6)]
+    assert str(os.getpid()) not in {pid for pids in starts for pid in pids}
+    assert [len(pids) for pids in starts] == [1, 1, 2, 2, 1, 1]
+
+
+def test_local_workers_equal_one_and_survive_a_kill(family, tmp_path):
+    assert_only_the_killed_chunk_ran_twice(family, tmp_path, workers=2)
+
+
+def test_a_dask_cluster_equals_one_worker_and_survives_a_kill(family, tmp_path):
+    from distributed import LocalCluster
+
+    loopback = {"host": "127.0.0.1", "dashboard_address": None}
+    scheduler = {"dashboard_address": "127.0.0.1:0"}  # It serves health checks even with no dashboard.
+    with LocalCluster(n_workers=2, threads_per_worker=1, scheduler_kwargs=scheduler, **loopback) as cluster:
+        assert_only_the_killed_chunk_ran_twice(family, tmp_path, scheduler=cluster.scheduler_address)
+
+
+def test_jobs_run_on_one_thread_and_the_callers_count_returns():
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert list(in_parallel(torch.get_num_threads, [(), ()], 1)) == [1, 1]
+        assert torch.get_num_threads() == 2
+        with pytest.raises(ZeroDivisionError):
+            list(in_parallel(divmod, [(1, 0)], None))
+    finally:
+        torch.set_num_threads(before)
