@@ -69,6 +69,14 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
             raise gym.error.ResetNeeded("Call reset() before render().")
         return self._picture()
 
+    def observation_at(self, state: State) -> Sequence[float]:
+        """Return what the agent would see in `state`, without moving it there."""
+        current, self.state = self.state, state
+        try:
+            return self._observe()
+        finally:
+            self.state = current
+
     def _observe(self) -> Sequence[float]:
         """Return what the agent sees of the current state."""
         return self.state

@@ -29,6 +29,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("pyro_vt.plots")
     if name not in _HOMES:
         raise AttributeError(f"module 'pyro_vt' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

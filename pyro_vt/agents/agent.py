@@ -1,7 +1,7 @@
 """The agent that users hold."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 from torch import nn
@@ -13,6 +13,9 @@ from pyro_vt.learners.base import QLearner, QValues
 from pyro_vt.learners.posterior import PosteriorLearner
 from pyro_vt.models import Batch, GibbsModel
 from pyro_vt.sources.sources import Sources
+
+if TYPE_CHECKING:
+    from pyro_vt.inspection.diagnosis import Diagnosis
 
 
 class Agent(BaseAgent):
@@ -72,6 +75,56 @@ class Agent(BaseAgent):
         from pyro_vt.sources.export import export
 
         return export(*self.learner.point_estimate(0), self.spaces)
+
+    def to_arviz(self, obs: Any = None, *, draws: int | None = None, transitions: int = 200) -> Any:
+        """Return draws from the guide and the prior in the installed ArviZ's own container.
+
+        They are independent, so R-hat and ESS say nothing of them: summarise with ``kind="stats"``.
+
+        Args:
+            obs: Observations at which to give ``q``. By default eight from the replay.
+            draws: By default 1,000, or fewer for a large network.
+            transitions: How many of the replay's get a ``td_residual``.
+        """
+        from pyro_vt.inspection.containers import to_arviz
+
+        return to_arviz(self, obs, draws, transitions)
+
+    def diagnose(self, *, khat: bool | None = None) -> "Diagnosis":
+        """Say in plain words what the agent believes, and how far to credit it.
+
+        Args:
+            khat: Whether to compute PSIS k-hat. By default only where it is both meaningful and quick.
+        """
+        from pyro_vt.inspection.diagnosis import diagnose
+
+        return diagnose(self.posterior, self.trust(), khat)
+
+    def nuts(
+        self,
+        obs: Any = None,
+        *,
+        draws: int = 250,
+        warmup: int = 200,
+        chains: int = 2,
+        progress: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Run Pyro's NUTS on the same model, with the whole replay and psi = 1, as a second opinion.
+
+        The chains start at draws from the guide, and come back named as in `to_arviz`.
+
+        Args:
+            obs: As for `to_arviz`.
+            draws: Draws that each chain keeps.
+            warmup: Steps that it spends adapting first.
+            chains: How many; they run in turn.
+            progress: Show Pyro's progress bar.
+            **options: For `pyro.infer.NUTS`, such as ``full_mass`` or ``max_tree_depth``.
+        """
+        from pyro_vt.inspection.nuts import nuts
+
+        return nuts(self, obs, draws, warmup, chains, progress, **options)
 
     @property
     def posterior(self) -> PosteriorLearner:

@@ -237,5 +237,10 @@ class BaseAgent:
         """Rebuild the sources, taking out of `code` whatever they need."""
         raise NotImplementedError
 
+    def _repr_html_(self) -> str:
+        from pyro_vt.inspection.displays import agent_html
+
+        return agent_html(self)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(method={self.method!r}, seed={self.seed}, steps={self.history.steps})"

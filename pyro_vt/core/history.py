@@ -11,6 +11,7 @@ from pyro_vt.core.storage import State
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 EPISODE_COLUMNS = ("run", "end_step", "length", "return", "discounted_return")
 MOST_METRIC_ROWS = 512
@@ -104,6 +105,12 @@ class History:
         ]
         return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["method", "run", "step"])
 
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each episode's discounted return, and their running mean with its 95% interval."""
+        from pyro_vt.plots import learning_curve
+
+        return learning_curve(self, ax=ax)
+
     def state_dict(self) -> State:
         """Return the whole record."""
         return {
@@ -119,6 +126,11 @@ class History:
         self.steps, self.open = state["steps"], state["open"]
         self._rows = array("d", state["episodes"].tobytes())
         self._metric_every, self._metric_rows = state["metric_every"], dict(state["metrics"])
+
+    def _repr_html_(self) -> str:
+        from pyro_vt.inspection.displays import history_html
+
+        return history_html(self)
 
     def __repr__(self) -> str:
         episodes = len(self._rows) // len(EPISODE_COLUMNS)

@@ -75,6 +75,11 @@ class Spaces:
             raise ValueError(f"{env} resets itself, which joins episodes. Remove the Autoreset wrapper.")
         return cls(env.observation_space, env.action_space)
 
+    @property
+    def entries(self) -> tuple[Array, Array, Array]:
+        """Each packed entry's least value, greatest value, and whether it is categorical."""
+        return self._low, self._high, self._categorical
+
     def pack(self, obs: Any) -> Array:
         """Check and copy one raw observation, giving shape ``(size,)``."""
         packed = self._pack(obs)

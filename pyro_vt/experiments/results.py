@@ -29,6 +29,7 @@ _COLUMNS: dict[str, dict[str, type]] = {
     "metrics": {"step": int},
     "evaluations": {"step": int, "episode": int, **_OUTCOMES},
     "trust": {"source": int, "trust": float},
+    "diagnostics": {},
     "unfinished": {"step": int, "failed": bool, "cause": str, "traceback": str},
 }
 
@@ -49,6 +50,7 @@ class Results:
             ``method, run, source, trust``.
         unfinished: Runs that failed or that a callback stopped: ``method, run, step, failed, cause,
             traceback``. A failed run is in no other table.
+        diagnostics: The final posteriors' movement and TD errors by ``method, run``; see `Agent.diagnose`.
     """
 
     config: Mapping[str, Any]
@@ -59,6 +61,7 @@ class Results:
     evaluations: pd.DataFrame
     trust: pd.DataFrame
     unfinished: pd.DataFrame
+    diagnostics: pd.DataFrame
 
     @classmethod
     def load(cls, folder: PathLike) -> "Results":

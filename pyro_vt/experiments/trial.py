@@ -20,6 +20,7 @@ from pyro_vt.core.world import time_limit
 from pyro_vt.experiments.chunks import Chunk, as_columns
 from pyro_vt.experiments.config import Experiment
 from pyro_vt.experiments.roster import Roster, TolerantWorld
+from pyro_vt.inspection.figures import figures_of
 
 LEAST_OVERTIME = 1_000
 """With no time limit, the last episode may run this long, or as long again as the run."""
@@ -84,6 +85,7 @@ class _Trial:
         self.loop.run(steps, self._after_step)
         seconds = time.process_time() - self.started
         metrics = self.history.metrics
+        diagnostics = pd.DataFrame(figures_of(self.loop.learner), pd.Index(self.runs, name="run"))
         self._note_trust(self.roster.active)
         self._finish_episodes()
 
@@ -107,6 +109,7 @@ class _Trial:
             "metrics": kept(metrics, lambda x: x.step),
             "evaluations": kept(evaluations.sort_values("run", kind="stable"), lambda x: x.step),
             "trust": kept(pd.DataFrame(self.trust), lambda _: 0),
+            "diagnostics": kept(diagnostics.dropna(how="all").reset_index(), lambda _: steps),
         }
 
     def _after_step(self, last: Steps) -> bool:

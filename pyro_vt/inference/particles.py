@@ -112,9 +112,13 @@ class Particles:
         return (count, *(1,) * (self.nesting - len(site["fn"].batch_shape)), *site["value"].shape)
 
     def _once(self, program: Program, data: dict[str, Tensor], count: int | None, scored: bool) -> Draws:
-        with poutine.block(), poutine.trace() as tracer, poutine.condition(data=data):
-            with pyro.plate("particles", count, dim=-self.nesting - 1) if count else nullcontext():
-                result = program()
+        with (
+            poutine.block(),
+            poutine.trace() as tracer,
+            poutine.condition(data=data),
+            pyro.plate("particles", count, dim=-self.nesting - 1) if count else nullcontext(),
+        ):
+            result = program()
         found, rows = sample_sites(tracer.trace), count or 1
         for name in self.latent.keys() & found.keys():
             expected = self._plated(name, count) if count else self.latent[name]["value"].shape

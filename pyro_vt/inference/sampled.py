@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from pyro.distributions.util import scale_and_mask
 from pyro.optim import PyroOptim
 from torch import Tensor
+from torch.distributions import MixtureSameFamily
 
 from pyro_vt.core.storage import State
+from pyro_vt.guides import SITE
 from pyro_vt.inference.adam import Adam
 from pyro_vt.inference.elbo import KLBoundELBO
 from pyro_vt.inference.particles import Particles, sample_sites
@@ -17,13 +20,22 @@ from pyro_vt.inference.particles import Particles, sample_sites
 class SampledELBO(KLBoundELBO):
     """`pyro.infer.Trace_ELBO` that keeps its terms, as its base does when a bound applies.
 
+    Args:
+        num_particles: Draws in each estimate.
+        particles: The model's sites.
+        tighten: Zero replaces the log density of a mixture prior over the weights by the mean of its
+            components'. That is the bound which our own guides follow, so guides compare fairly.
+            Anything else gives the true ELBO.
+
     Attributes:
         weights: The mean of the latest estimate's weight draws, shape ``(size,)``.
     """
 
-    def __init__(self, num_particles: int, particles: Particles) -> None:
+    def __init__(self, num_particles: int, particles: Particles, *, tighten: int) -> None:
         nesting = particles.nesting + particles.together
-        super().__init__(num_particles, vectorize_particles=particles.together, max_plate_nesting=nesting)
+        super().__init__(
+            num_particles, tighten=tighten, vectorize_particles=particles.together, max_plate_nesting=nesting
+        )
         self.weights: Tensor | None = None
 
     def _get_traces(self, *args: Any) -> Iterator[Any]:
@@ -31,6 +43,8 @@ class SampledELBO(KLBoundELBO):
         drawn = []
         for model_trace, guide_trace in super()._get_traces(*args):
             for name, site in sample_sites(model_trace).items():
+                if name == SITE and not self.tighten and isinstance(site["fn"], MixtureSameFamily):
+                    _loosen(site)
                 if not site["is_observed"]:
                     terms["kl"] -= site["log_prob_sum"].detach()
                 elif not site["infer"].get("_deterministic"):
@@ -41,6 +55,14 @@ class SampledELBO(KLBoundELBO):
             yield model_trace, guide_trace
         self.terms = {name: total / self.num_particles for name, total in terms.items()}
         self.weights = torch.cat(drawn).mean(0)
+
+
+def _loosen(site: dict[str, Any]) -> None:
+    """Score a mixture's site by Jensen's lower bound on its log density."""
+    each = site["fn"].component_distribution.log_prob(site["value"].unsqueeze(-2))
+    bound = (site["fn"].mixture_distribution.probs * each).sum(-1)
+    site["log_prob"] = scale_and_mask(bound, site["scale"], site["mask"])
+    site["log_prob_sum"] = site["log_prob"].sum()
 
 
 class AdamOnEach(PyroOptim):

@@ -69,6 +69,10 @@ class Replay:
         slots = np.linspace(0, len(self) - 1, min(len(self), most or len(self))).round()
         return self.at(slots.astype(np.intp)[None])
 
+    def observations(self) -> Array:
+        """Return the packed observations that the stored transitions start from, ``(runs, n, size)``."""
+        return self._rows[:, : len(self), : self.spaces.size]
+
     def at(self, slots: Array) -> Batch:
         """Return the transitions in `slots`, of shape ``(runs, n)`` or ``(1, n)``."""
         if not self.total:

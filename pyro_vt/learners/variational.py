@@ -190,7 +190,7 @@ class VariationalLearner(PosteriorLearner):
         example, generator = self.shaped(self.replay.example()), self.noise.generators[0]
         self.guide = ForeignGuide(factory, self.model, example, generator, options, anchor=settings.anchor)
         self.optim = AdamOnEach(self.guide.parameters(), self._loss_scale, lr=settings.lr)
-        self.elbo = SampledELBO(settings.draws, self.guide.particles)
+        self.elbo = SampledELBO(settings.draws, self.guide.particles, tighten=settings.tighten)
 
     @torch.no_grad()
     def act(self, obs: Array, allowed: Array | None) -> Array:

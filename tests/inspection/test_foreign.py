@@ -94,6 +94,22 @@ def test_a_stock_guide_recovers_the_closed_form_posterior(problem):
     np.testing.assert_allclose(draws.std(0), deviation, rtol=0.15)
 
 
+def test_a_foreign_guide_follows_the_bound_that_ours_do(problem):
+    settings = {"method": "1-mgvt", "bandwidth": 0.01, "draws": 500}
+    ours, loose, true = (
+        problem.agent(**settings, **own)
+        for own in ({"guide": "diagonal"}, {"guide": "AutoNormal"}, {"guide": "AutoNormal", "tighten": 1})
+    )
+    draws = ours.guide.sample(2000)
+    exact = (ours.guide.get_posterior().log_prob(draws) - ours.model.prior.log_prob(draws)).mean().item()
+
+    for agent in (ours, loose, true):
+        problem.feed(agent, 1)
+
+    assert loose.history.metrics.kl[0] == pytest.approx(ours.history.metrics.kl[0], rel=0.03)
+    assert true.history.metrics.kl[0] == pytest.approx(exact, abs=0.5)
+
+
 def test_the_anchored_density_is_that_of_the_draws(problem):
     agent = problem.agent(prior=scaled)
 

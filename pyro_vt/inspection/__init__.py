@@ -1,0 +1,1 @@
+"""Looking inside a variational agent: ArviZ, diagnostics, a second opinion and the report."""

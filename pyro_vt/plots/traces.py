@@ -1,0 +1,90 @@
+"""A learner's metrics over time."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from pyro_vt.core.settings import require_known
+from pyro_vt.plots.style import PALETTE, as_text, axes, legend_beside, line_style
+
+NAMED_SOURCES = 6
+COSTS = {"elbo": "-ELBO", "td": "-TD factor", "returns": "-returns factor", "kl": "KL to the prior"}
+
+
+def _metrics(subject: Any, method: str | None, needed: str) -> pd.DataFrame:
+    """Take a method's metrics from an agent, a history or results; by default the first with `needed`."""
+    metrics = getattr(subject, "history", subject).metrics
+    if method is not None:
+        require_known(method, set(metrics.method), "method with metrics")
+        metrics = metrics[metrics.method == method]
+    if needed not in metrics or metrics[needed].isna().all():
+        raise ValueError(
+            f"No {needed.partition('/')[0]} has been recorded. It takes some steps of a variational method."
+        )
+    return metrics[metrics.method == metrics.method[metrics[needed].first_valid_index()]].dropna(
+        axis=1, how="all"
+    )
+
+
+def trust(subject: Any, *, method: str | None = None, run: int = 0, ax: Axes | None = None) -> Axes:
+    """Stack the trust in each source over time, naming the most trusted.
+
+    Args:
+        subject: An agent, its history, or results.
+        method: Which of the results' methods. By default the first that records trust.
+        run: Which of the results' runs.
+        ax: Where to draw.
+    """
+    metrics = _metrics(subject, method, "trust/0")
+    if run not in metrics.run.array:
+        raise ValueError(f"There is no run {run}. Those recorded are {sorted(set(metrics.run))}.")
+    shares = (
+        metrics[metrics.run == run].set_index("step").filter(regex=r"^trust/\d+$").dropna(axis=1, how="all")
+    )
+    if hasattr(subject, "config"):
+        names = next(entry["sources"] for entry in subject.runs if entry["run"] == run)
+    else:
+        names = (
+            subject.sources.names
+            if hasattr(subject, "sources")
+            else [f"source {i}" for i in range(shares.shape[1])]
+        )
+    ranked = (shares.mean() + shares.iloc[-1]).sort_values(ascending=False, kind="stable").index
+    layers = [
+        (as_text(names[int(column.removeprefix("trust/"))]), shares[column], colour)
+        for column, colour in zip(ranked[:NAMED_SOURCES], PALETTE, strict=False)
+    ]
+    if len(others := ranked[NAMED_SOURCES:]):
+        layers.append((f"{len(others)} more", shares[others].sum(axis=1), "0.62"))
+    if (unspent := 1 - shares.sum(axis=1)).max() > 0.005:
+        layers.append(("no source", unspent.clip(lower=0), "0.9"))
+    labels, heights, colours = zip(*layers, strict=True)
+    ax = axes(ax)
+    bands = ax.stackplot(shares.index, heights, colors=colours, edgecolor="white", linewidth=0.3)
+    legend_beside(ax, dict(zip(labels[::-1], bands[::-1], strict=True)))
+    ax.set(xlabel="Environment steps", ylabel="Share of trust", ylim=(0, 1))
+    ax.margins(x=0)
+    return ax
+
+
+def elbo(subject: Any, *, method: str | None = None, ax: Axes | None = None) -> Axes:
+    """Draw the loss and its terms, each as a cost, on a logarithmic scale.
+
+    The lines are running medians, over the runs too. The arguments are those of `trust`.
+    """
+    metrics = _metrics(subject, method, "elbo")
+    terms = [name for name in COSTS if name in metrics]
+    costs = metrics.groupby("step")[terms].median() * [1 if name == "kl" else -1 for name in terms]
+    smooth = costs.rolling(max(len(costs) // 30, 1), center=True, min_periods=1).median()
+    ax, lines = axes(ax), {}
+    for index, name in enumerate(terms):
+        style = {"color": "0.78", "linewidth": 5} if name == "elbo" else line_style(index - 1)
+        (lines[COSTS[name].replace("-", "\N{MINUS SIGN}")],) = ax.plot(smooth[name], **style)
+    if (smooth > 0).all(axis=None):
+        ax.set_yscale("log")
+    else:
+        ax.set_yscale("symlog", linthresh=max(smooth.abs().max(axis=None) * 1e-6, 1))
+    legend_beside(ax, lines)
+    ax.set(xlabel="Environment steps", ylabel="Cost (nats)", xlim=(0, None))
+    return ax

@@ -1,0 +1,94 @@
+import json
+
+import arviz as az
+import gymnasium as gym
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+import xarray as xr
+
+import pyro_vt as vt
+
+
+@pytest.fixture(scope="module")
+def cartpole():
+    sources = vt.Sources.builtin("cartpole").sample(3, seed=0)
+    agent = vt.Agent(gym.make("pyro_vt/CartPole-v0"), sources, method="2-mgvt", seed=0, batch_size=8)
+    agent.learn(12)
+    return agent
+
+
+def test_named_weights_give_the_q_values_beside_them(cartpole):
+    obs = np.array([[0.0, 0.1, 0.02, -0.1], [0.5, 0.0, -0.05, 0.2]], np.float32)
+    features = cartpole.model.q.features(torch.tensor(obs)).numpy()
+
+    data = cartpole.to_arviz(obs, draws=5)
+
+    assert isinstance(data, az.InferenceData if az.__version__.startswith("0.") else xr.DataTree)
+    for group in (data.posterior, data.prior):
+        inputs = xr.DataArray(features, dims=("state", "feature"))
+        hidden = np.maximum(xr.dot(group["layer0_weight"], inputs, dim="feature") + group["layer0_bias"], 0)
+        q = xr.dot(group["layer1_weight"], hidden, dim="layer0_unit") + group["layer1_bias"]
+        np.testing.assert_allclose(q.transpose("chain", "draw", "state", "action"), group["q"], rtol=1e-4)
+
+
+def test_it_round_trips_through_netcdf_and_goes_into_arviz(cartpole, tmp_path):
+    data = cartpole.to_arviz(draws=50)
+
+    data.to_netcdf(str(tmp_path / "agent.nc"))
+    loaded = az.from_netcdf(str(tmp_path / "agent.nc"))
+
+    for group in ("posterior", "prior", "posterior_predictive", "constant_data"):
+        for name, values in data[group].data_vars.items():
+            xr.testing.assert_equal(loaded[group][name], values)
+    assert json.loads(loaded.attrs["settings"])["batch_size"] == 8
+    summary = az.summary(loaded, var_names=["layer1_bias"], kind="stats", round_to=6)
+    np.testing.assert_allclose(
+        summary["mean"], data.posterior["layer1_bias"].mean(["chain", "draw"]), atol=1e-4
+    )
+
+
+def test_td_residuals_are_rewards_less_values_where_episodes_end(problem):
+    agent = problem.agent()
+    design, rewards = problem.feed(agent, 6)
+
+    data = agent.to_arviz(draws=3)
+
+    weights = data.posterior["layer0_weight"].values.reshape(3, 4)
+    np.testing.assert_allclose(
+        data.posterior_predictive["td_residual"][0], rewards - weights @ design.T, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("method", ["gvt", "1-mgvt"])
+def test_prior_draws_have_the_priors_moments(problem, method):
+    agent = problem.agent(method=method, bandwidth=0.01)
+
+    draws = agent.to_arviz(draws=8000).prior["layer0_weight"].values.reshape(-1, 4)
+
+    sources = problem.sources.weights.numpy()
+    np.testing.assert_allclose(draws.mean(0), sources.mean(0), atol=0.015)
+    np.testing.assert_allclose(np.cov(draws.T), np.cov(sources.T, ddof=0) + 0.01 * np.eye(4), atol=0.008)
+
+
+def test_further_sites_reach_arviz(problem):
+    def prior(sources):
+        scale = pyro.sample("prior/scale", dist.LogNormal(-2.0, 0.1))
+        unit = pyro.sample("q", dist.Normal(torch.zeros(4), 1.0).to_event(1))
+        pyro.deterministic("variance", scale**2, event_dim=0)
+        return sources[0] + scale.unsqueeze(-1) * unit
+
+    data = problem.agent(prior=prior).to_arviz(draws=7)
+
+    for group in (data.posterior, data.prior):
+        scale, weights = group["prior_scale"].values, group["layer0_weight"].values.reshape(1, 7, 4)
+        expected = problem.sources.weights[0].numpy() + scale[..., None] * group["q_site"].values
+        np.testing.assert_allclose(weights, expected, atol=1e-6)
+        np.testing.assert_allclose(group["variance"], scale**2)
+
+
+def test_a_method_without_a_posterior_says_which_have_one(problem):
+    with pytest.raises(ValueError, match="keeps no posterior"):
+        vt.Agent(problem.sources.spaces, method="ddqn").to_arviz()
