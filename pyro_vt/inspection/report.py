@@ -115,8 +115,11 @@ def _diagnostics(results: "Results") -> Iterator[str]:
         figures = own.drop(columns=["method", "run"]).median().dropna().to_dict()
         residuals = residuals_finding(figures)
         yield element("h3", method)
+        shares = results.trust[results.trust.method == method].groupby("run").trust
         yield markup.facts(
             {
+                "Sources": f"The most trusted source holds {shares.max().median():.0%} of a run's trust, and "
+                f"{max(1 - shares.sum().median(), 0):.0%} goes to no source.",
                 "Movement": movement_finding(figures).text,
                 "Residuals" + " (!)" * residuals.flagged: residuals.text,
             }

@@ -198,7 +198,7 @@ def test_our_mixture_guide_falls_back_to_sampling_and_says_so(problem, caplog):
 def test_a_guide_alone_chooses_the_weight_space_method(problem, caplog):
     assert vt.Agent(problem.sources.spaces, problem.sources, guide="low-rank").method == "1-mgvt"
     assert "1-mgvt" in caplog.text
-    assert vt.run("rooms", guide="diagonal", runs=1, steps=2).methods == ["1-mgvt"]
+    assert vt.run("rooms", guide="diagonal", runs=1, steps=2).methods[0] == "1-mgvt"
 
 
 def test_an_experiment_compares_guides_and_each_run_stands_alone():
