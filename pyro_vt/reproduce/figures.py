@@ -1,0 +1,123 @@
+"""Making figures from presets."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyro_vt.core.settings import import_object, require_known
+from pyro_vt.core.storage import PathLike, atomic
+from pyro_vt.experiments.config import Experiment, as_family, labelled
+from pyro_vt.experiments.results import Results
+from pyro_vt.experiments.run import run
+from pyro_vt.reproduce import compare, drawing, tables
+from pyro_vt.reproduce.preset import Preset, Sweep, chosen
+
+Runner = Callable[..., Results]
+
+
+def reproduce(
+    figures: str | Sequence[str] = (),
+    *,
+    out: PathLike = "reproduction",
+    quick: bool = False,
+    runs: int | None = None,
+    assignments: Sequence[str] = (),
+    done: Callable[[str, pd.DataFrame], None] | None = None,
+    **options: Any,
+) -> dict[str, pd.DataFrame]:
+    """Run presets, and write ``figure.png`` and ``table.md`` for each, and ``figures.md`` for all.
+
+    Args:
+        figures: Names of presets, numbers of figures, or TOML files. By default every preset.
+        out: The folder, with one inside for each figure. Running again does only what is missing.
+        quick: Make the coarse versions.
+        runs: Runs of each method, in place of each preset's own.
+        assignments: Further ``key=value`` changes, as ``--set`` takes them.
+        done: Called with each figure's title and table as it is finished.
+        **options: Passed to `pyro_vt.run`: ``workers``, ``progress``.
+
+    Returns:
+        Each figure's table, by name.
+    """
+    out = Path(out)
+    changes = [*([] if runs is None else [f"runs={runs}"]), *assignments]
+    read = partial(Preset.read, quick=quick, assignments=changes)
+    presets = [read(target) for target in chosen([figures] if isinstance(figures, str) else figures)]
+    borrowed = {name: read(name) for preset in presets for name in preset.figure.beside.values()}
+    for preset in presets:  # A mistake in the last figure should not wait for the first to finish.
+        _check(preset, borrowed)
+
+    def results_of(preset: Preset, part: str = "") -> Results:
+        return run(preset.config, out=out / preset.name / part, **options)
+
+    made = {}
+    for preset in presets:
+        figure, folder = preset.figure, out / preset.name
+        if figure.script is not None:
+            table = import_object(figure.script)(folder, **preset.config)
+        elif figure.sweep is not None:
+            table = _sweep(preset, figure.sweep, folder, results_of)
+        else:
+            table = _curves(preset, borrowed, folder, results_of)
+        made[preset.name] = table
+        _write(folder / "table.md", f"## {tables.escaped(figure.title)}\n\n{tables.markdown(table)}")
+        _write_index(out)
+        if done is not None:
+            done(figure.title, table)
+    return made
+
+
+def _check(preset: Preset, borrowed: dict[str, Preset]) -> None:
+    figure = preset.figure
+    if figure.script is not None:
+        import_object(figure.script)
+        if "settings" in preset.config:
+            raise ValueError(f"The figure {preset.name!r} takes no settings. Name the figures that do.")
+        return
+    variants = [preset] if figure.sweep is None else _variants(preset, figure.sweep)
+    for variant in [*variants, *(borrowed[name] for name in figure.beside.values())]:
+        Experiment.parse(variant.config)
+    for label, name in figure.beside.items():
+        require_known(label, labelled(borrowed[name].config.get("methods", {})), f"label of {name}")
+
+
+def _variants(preset: Preset, sweep: Sweep) -> list[Preset]:
+    return [preset.changed(f"{sweep.key}={value}") for value in sweep.values]
+
+
+def _curves(preset: Preset, borrowed: dict[str, Preset], folder: Path, results_of: Runner) -> pd.DataFrame:
+    figure, results = preset.figure, results_of(preset)
+    curves_of = Results.curves if figure.axis == "steps" else compare.by_gradient_step
+    parts = [curves_of(results)]
+    for label, name in figure.beside.items():
+        others = curves_of(results_of(borrowed[name]))
+        parts.append(others[others.method == label])
+    curves, family = pd.concat(parts, ignore_index=True), as_family(preset.config["family"])
+    drawing.draw_curves(figure, curves, family.curve_episodes, folder / "figure.png")
+    return compare.comparison(figure, curves, compare.ceiling_of(family, results))
+
+
+def _sweep(preset: Preset, sweep: Sweep, folder: Path, results_of: Runner) -> pd.DataFrame:
+    pairs = zip(sweep.values, _variants(preset, sweep), strict=True)
+    parts = {value: results_of(variant, str(value)).table() for value, variant in pairs}
+    table = pd.concat(parts, names=[sweep.key]).reset_index()
+    table = table[[sweep.key, "method", "score", "score_margin", "final", "final_margin"]]
+    drawing.draw_sweep(preset.figure, sweep, table, folder / "figure.png")
+    return table
+
+
+def _write_index(out: Path) -> None:
+    """Gather every figure in the folder, those of earlier commands too, on one page."""
+    sections = [
+        f"{path.read_text(encoding='utf-8')}\n![](<{path.parent.name}/figure.png>)\n"
+        for path in sorted(out.glob("*/table.md"))
+    ]
+    _write(out / "figures.md", "\n".join(["# Published results and ours\n", *sections]))
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
