@@ -71,22 +71,15 @@ def heating_cases(family: vt.Family, args: argparse.Namespace) -> Iterator[Case]
     targets = [family.target(seed) for seed in seeds]
     path = args.out / f"ceilings-{args.seed}-{args.runs}-{args.ceiling_steps}.safetensors"
     if not path.exists():
-        options = {
-            "hidden": (64, 64),
-            "target_period": 200,
-            "batch_size": 64,
-            "epsilon_end": 0.1,
-            "anneal": 0.5,
-        }
-        envs = [family.make(target) for target in targets]
-        # Scores of a discounted start say little of a plant, so all checkpoints but the last are skipped.
         vt.Sources.train(
-            envs,
+            [family.make(target) for target in targets],
             args.ceiling_steps,
             gamma=family.gamma,
-            evaluations=1,
-            eval_episodes=1,
-            **options | {"lr": 1e-3},
+            eval_envs=[gym.wrappers.TimeLimit(family.make(target), 96) for target in targets],
+            eval_episodes=20,
+            target_period=200,
+            epsilon_end=0.1,
+            anneal=0.5,
         ).save(path)
     ceilings = vt.Sources.load(path)
     controllers: dict[str, Controller] = {

@@ -18,6 +18,7 @@ _VARIATIONAL = "pyro_vt.learners.variational:VariationalLearner"
 _TD = "pyro_vt.learners.td:TDLearner"
 
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {
+    "fvt": ("pyro_vt.learners.fvt:FVTLearner", {}),
     "gvt": (_VARIATIONAL, {"prior": "gaussian"}),
     "mgvt": (_VARIATIONAL, {"prior": "mixture"}),
     "maml": ("pyro_vt.learners.maml:MAMLLearner", {}),
@@ -28,6 +29,13 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "ft-greedy": (_TD, {"start": "source", "epsilon_start": 0.02}),
     "gpi": ("pyro_vt.learners.rivals:GPILearner", {}),
     "mean": ("pyro_vt.learners.rivals:MeanLearner", {}),
+    "har": ("pyro_vt.hierarchy.learner:HARLearner", {}),
+    "rar": ("pyro_vt.hierarchy.learner:RARLearner", {"gain_window": 20_000}),
+    "hdr": ("pyro_vt.hierarchy.learner:HDRLearner", {}),
+    "maxq": ("pyro_vt.hierarchy.learner:MAXQLearner", {}),
+    "rvi": ("pyro_vt.hierarchy.learner:RVILearner", {}),
+    "fcfs": ("pyro_vt.hierarchy.dispatch:FirstComeFirstServed", {}),
+    "fcfs-nearby": ("pyro_vt.hierarchy.dispatch:NearbyFirst", {}),
     "bandit": ("pyro_vt.learners.bandit:BanditLearner", {}),
 }
 
@@ -126,6 +134,9 @@ class OwnMethod(Method):
             if keyword.default is keyword.empty and key not in given:
                 raise ValueError(f"The {self.key} setting {key!r} is required.")
         plain = {k: x.default for k, x in keywords.items() if isinstance(x.default, int | float | str)}
+        for key, value in given.items():
+            if isinstance(plain.get(key), int | float) and re.fullmatch(r"'[-+.\d][-+.,\de]*'", repr(value)):
+                raise ValueError(f"The {self.key} setting {key} = {value!r} is text. Write it as a number.")
         return OwnSettings(**plain | dict(given))
 
     def create(self, setup: Setup, settings: Settings) -> BatchLearner:

@@ -34,7 +34,9 @@ def chunks_of(experiment: Experiment) -> list[Chunk]:
 def load_chunk(path: Path) -> State:
     """Read a saved chunk."""
     try:
-        return {"unfinished": [], "evaluations": {}, "trust": {}, "diagnostics": {}} | load_state(path, "chunk")
+        return {"unfinished": [], "evaluations": {}, "trust": {}, "diagnostics": {}} | load_state(
+            path, "chunk"
+        )
     except ValueError as error:
         raise ValueError(
             f"{error} Without that file, the experiment's command does its runs again."

@@ -152,7 +152,7 @@ def labelled(methods: Methods) -> dict[str, dict[str, Any]]:
     """Bring a name, a list of names or a table by label to the form ``{label: {"method": ..., ...}}``."""
     if not isinstance(methods, Mapping):
         listed = list(methods) if isinstance(methods, list | tuple) else [methods]
-        labels = [getattr(method, "__name__", method) for method in listed]
+        labels: list[Any] = [getattr(method, "__name__", method) for method in listed]
         if not all(isinstance(label, str) for label in labels):
             raise ValueError(f"methods must be names, classes or a table by label, got {methods!r:.200}.")
         methods = dict(zip(labels, listed, strict=True))

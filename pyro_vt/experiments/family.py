@@ -90,6 +90,16 @@ class Family:
         for heading, settings in table(self.settings, "family.settings").items():
             table(settings, f"family.settings.{heading}")
 
+    def __getstate__(self) -> tuple[dict[str, Any], Any]:
+        """Take the environment's registration along to a worker, which has not run the user's script."""
+        return vars(self), gym.registry.get(self.env) if isinstance(self.env, str) else None
+
+    def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
+        fields, spec = state
+        vars(self).update(fields)
+        if spec is not None:
+            gym.registry.setdefault(spec.id, spec)
+
     @classmethod
     def builtin(cls, name: str) -> "Family":
         """Return a family that ships with the package."""
@@ -208,7 +218,7 @@ def family_table(description: Any) -> dict[str, Any]:
 def _sampler(tasks: Tasks) -> Callable[[np.random.Generator], Task]:
     if isinstance(tasks, str):
         tasks = import_object(tasks)
-    return tasks if callable(tasks) else TaskDistribution(tasks).sample  # type: ignore[arg-type]
+    return tasks if callable(tasks) else TaskDistribution(tasks).sample
 
 
 def _files(part: str | os.PathLike[str]) -> list[str]:

@@ -54,6 +54,6 @@ def preflight(experiment: Experiment) -> None:
 def _stand_ins(family: Family, spaces: Spaces) -> Sources:
     training = Training.of(family)
     spaces.require_match(training.spaces(), "the source tasks")
-    q, generator = new_architecture(spaces, TDSettings(hidden=(2,))), torch.Generator()
+    q, generator = new_architecture(spaces, TDSettings.parse({"hidden": (2,)})), torch.Generator()
     members = [Source(name, q, q.initial(generator), task) for name, task in training.tasks.items()]
     return Sources(members, spaces)

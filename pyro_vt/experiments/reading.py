@@ -12,7 +12,11 @@ MOST_BYTES = 2**20
 DEEPEST = 20
 """Levels of tables and lists."""
 
+# Parsing a dotted key takes memory in the square of its parts, so a long one must be found first.
+_PART = r"""(?<![\w\\-])(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_KEY = re.compile(rf"(?:{_PART}[ \t]*+\.[ \t]*+){{{DEEPEST}}}")
 _HINTS = {
+    "\N{NO-BREAK SPACE}": "Replace the no-break space by a plain one.",
     r"=.*\d,\d": "Write decimals with a point.",
     r'".*\\': "Write a path with / or in single quotes.",
     "[\N{LEFT DOUBLE QUOTATION MARK}\N{LEFT SINGLE QUOTATION MARK}]": "Use straight quotes.",
@@ -42,8 +46,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _loads(text: str) -> dict[str, Any]:
     too_deep = ValueError(f"it nests more than {DEEPEST} levels deep")
-    if max(line.count(".") - line.count(",") for line in text.split("\n")) > 1_000:
-        raise too_deep  # Parsing a dotted key takes memory in the square of its parts.
+    if _LONG_KEY.search(text):
+        raise too_deep
     try:
         table = tomllib.loads(text)
     except RecursionError:

@@ -217,8 +217,8 @@ class Results:
         for name in ("episodes", "evaluations", "trust", "unfinished"):
             if len(table := getattr(self, name)):
                 write_csv(table, folder / f"{name}.csv")
-            else:
-                (folder / f"{name}.csv").unlink(missing_ok=True)
+        if self.unfinished.empty:
+            (folder / "unfinished.csv").unlink(missing_ok=True)
         summary = {"format_version": FORMAT_VERSION, "measure": self.measure}
         summary["methods"] = json.loads(self.table().to_json(orient="index", double_precision=15))
         if self.from_scratch:

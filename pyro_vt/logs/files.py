@@ -15,7 +15,7 @@ from pyro_vt.logs.columns import folded, position
 
 MOST_BYTES = 256 * 2**20
 """The size of a file, and of a Parquet file's columns once expanded."""
-MOST_CELLS = 20_000_000
+MOST_CELLS = 10_000_000
 """Rows times the columns that are read."""
 LONGEST_LINE = 2**20
 HEADER_WITHIN = 50
@@ -66,7 +66,12 @@ def _read_parquet(path: Path, options: Mapping[str, Any]) -> tuple[pd.DataFrame,
             parts = [x for x in parts if any(f"{x.path_in_schema}.".startswith(f"{n}.") for n in names)]
             _limit(sum(part.num_values for part in parts), MOST_CELLS, "cells")
             _limit(sum(part.total_uncompressed_size for part in parts), MOST_BYTES, "bytes once expanded")
-            frame = file.read(names).to_pandas(ignore_metadata=True, strings_to_categorical=True)
+        # Repeated text is stored once, so its expanded size shows only when it is read unexpanded.
+        table = parquet.read_table(path, columns=names, read_dictionary=names)
+        texts = [x for own in table.columns if arrow.types.is_dictionary(own.type) for x in own.chunks]
+        longest = (max(map(len, x.dictionary.drop_null().to_pylist()), default=0) * len(x) for x in texts)
+        _limit(sum(longest), MOST_BYTES, "bytes once expanded")
+        frame = table.to_pandas(ignore_metadata=True)
     except (arrow.ArrowException, OSError) as error:
         raise ValueError(f"It is damaged, or not a Parquet file ({error}).") from None
     return frame, options

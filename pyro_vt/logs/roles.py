@@ -15,7 +15,7 @@ ROLES = (*NUMERIC, "episode", "terminated", "truncated", "allowed")
 
 def as_list(names: Names) -> list[Hashable]:
     """Accept one column's name or several."""
-    listed = [names] if isinstance(names, str | int) else list(names)  # type: ignore[arg-type]
+    listed = [names] if isinstance(names, str | int) else list(names)  # type: ignore[call-overload]
     if not listed:
         raise ValueError("A list of columns must name at least one.")
     return listed

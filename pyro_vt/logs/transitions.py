@@ -140,11 +140,14 @@ class Transitions:
                 ``time``, need not be given. `obs` is by default all the columns that are left, and
                 `next_obs` their namesakes that start with ``next_``.
         """
+        guess = ""
         try:
-            frame, options = read_log(path, options, decimal, encoding)
-            return cls.from_frame(frame, **options)
+            frame, whole = read_log(path, options, decimal, encoding)
+            if options.get("obs") is None:
+                guess = f" (With no obs given, the observation was taken to be {whole['obs']}.)"
+            return cls.from_frame(frame, **whole)
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            raise ValueError(f"{path}: {error}{guess}") from None
 
     def steps(self, spaces: Spaces) -> Steps:
         """Check the log against a task's spaces, and return its transitions as learners take them."""

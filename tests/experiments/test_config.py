@@ -73,6 +73,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_experiment(described, te
         (CLEAN.replace("0.01", "0,01"), "line 9.*with a point"),
         (CLEAN.replace('"study_toys:Dice"', "ddqn"), "in quotes"),
         (CLEAN.replace("gamma = 0.9", r'sources = "C:\Users\me"'), "single quotes"),
+        (CLEAN.replace('"study_toys:Dice"', '{method = "study_toys:Dice", bias = "0.3"}'), "is text"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         ("Runs = 4\n" + CLEAN, "twice"),
         (CLEAN.replace("runs", "rusn"), "Did you mean 'runs'"),

@@ -1,9 +1,11 @@
+import dataclasses
 import os
 from functools import partial
 
+import gymnasium as gym
 import pytest
 from pandas.testing import assert_frame_equal
-from study_toys import die_once
+from study_toys import Corridor, die_once
 
 import pyro_vt as vt
 from pyro_vt.experiments.workers import in_parallel
@@ -22,7 +24,10 @@ def assert_only_the_killed_chunk_ran_twice(family, folder, **where):
     assert [len(pids) for pids in starts] == [1, 1, 2, 2, 1, 1]
 
 
-def test_local_workers_equal_one_and_survive_a_kill(family, tmp_path):
+def test_local_workers_equal_one_and_survive_a_kill(family, tmp_path, monkeypatch):
+    monkeypatch.setitem(gym.registry, "OnlyHere-v0", gym.envs.registration.EnvSpec("OnlyHere-v0", Corridor))
+    family = dataclasses.replace(family, env="OnlyHere-v0")
+
     assert_only_the_killed_chunk_ran_twice(family, tmp_path, workers=2)
 
 

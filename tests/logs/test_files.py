@@ -113,6 +113,9 @@ def test_limits_are_enforced(read, monkeypatch, tmp_path):
         vt.Transitions.from_file(tmp_path / "huge.csv")
     with pytest.raises(ValueError, match="1,048,576 characters"):
         read("," * files.LONGEST_LINE)
+    repeated = pd.Categorical.from_codes(np.zeros(3_000, int), ["y" * 100_000])
+    with pytest.raises(ValueError, match="once expanded"):
+        read(pd.DataFrame({"x": repeated, "action": 0, "reward": 0}).to_parquet(), "log.parquet")
     monkeypatch.setattr(files, "MOST_CELLS", 24)
     with pytest.raises(ValueError, match="24 cells"):
         read(CLEAN)
