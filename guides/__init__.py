@@ -10,6 +10,7 @@ from .diagonal import DiagonalGuide
 from .gaussian import GaussianGuide, Moments
 from .low_rank import LowRankGuide
 from .prior import GaussianParts
+from .trust import TrustGuide
 
 GUIDES: dict[str, type[GaussianGuide]] = {
     "cholesky": CholeskyGuide,
@@ -28,5 +29,6 @@ __all__ = [
     "Guide",
     "LowRankGuide",
     "Moments",
+    "TrustGuide",
     "mixture_kl_bound",
 ]

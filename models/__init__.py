@@ -2,8 +2,10 @@
 
 from .bellman import Batch, double_td_error, less_gain, masked, mellow_td_error, mellowmax, value_of
 from .convolutional import ConvNet, Image
+from .corrected import CorrectedQ
 from .ensemble import Ensemble
 from .features import Features, RadialGrid, Standardised
+from .function_space import FunctionSpaceModel, Stretch, stretch_of, trust_prior
 from .gibbs import GibbsModel
 from .kinds import rebuild
 from .layout import Layout
@@ -16,8 +18,10 @@ __all__ = [
     "MLP",
     "Batch",
     "ConvNet",
+    "CorrectedQ",
     "Ensemble",
     "Features",
+    "FunctionSpaceModel",
     "GibbsModel",
     "Image",
     "Layout",
@@ -27,6 +31,7 @@ __all__ = [
     "QFunction",
     "RadialGrid",
     "Standardised",
+    "Stretch",
     "WeightMixture",
     "double_td_error",
     "gaussian_prior",
@@ -36,5 +41,7 @@ __all__ = [
     "mellowmax",
     "mixture_prior",
     "rebuild",
+    "stretch_of",
+    "trust_prior",
     "value_of",
 ]

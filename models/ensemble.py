@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .qfunctions import QFunction
+from .qfunctions import MLP, QFunction
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,21 @@ class Ensemble(QFunction):
         outputs = [q.forward(own, obs) for q, own in self._as_draws(weights)]
         features = torch.cat([member for _, group in outputs for member in group], -1)
         return self._combined([values for values, _ in outputs]), features
+
+    def each(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Give every member's values ``(..., n, members, actions)``, and their features side by side.
+
+        Members that are linear in the same features contribute those once.
+        """
+        values, features = [], dict[object, Tensor]()
+        for group, (q, own) in enumerate(self._as_draws(weights)):
+            outputs, last = q.forward(own, obs)
+            values.append(outputs.movedim(0, -2))
+            if isinstance(q, MLP) and not q.hidden:
+                features[q.features] = last[0]
+            else:
+                features[group] = last.movedim(0, -2).flatten(-2)
+        return torch.cat(values, -2), torch.cat(list(features.values()), -1)
 
     def spec(self) -> dict[str, Any]:
         return {"kind": "Ensemble", "members": [q.spec() for q in self.members], "combine": self.combine}

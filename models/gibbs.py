@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import pyro
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -44,13 +45,17 @@ class GibbsModel:
 
     def __call__(self, batch: Batch) -> Tensor:
         """Sample and score weights, shape ``(*draws, *runs, size)``."""
-        runs = batch.reward.shape[:-1]
+        runs = self.runs_of(batch)
         with pyro.plate("runs", runs[0], dim=-1) if runs else nullcontext():
             weights = (
                 pyro.sample("weights", self.prior) if isinstance(self.prior, Distribution) else self.prior()
             )
             self.score(weights, batch)
         return weights
+
+    def runs_of(self, batch: Batch) -> torch.Size:
+        """Return ``(runs,)``, or ``()`` where there is no plate of runs."""
+        return batch.reward.shape[:-1]
 
     def score(self, weights: Tensor, batch: Batch) -> None:
         """Add the factors that the data contribute."""

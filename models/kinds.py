@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from .convolutional import ConvNet
+from .corrected import CorrectedQ
 from .ensemble import Ensemble
 from .modules import ModuleQ
 from .qfunctions import MLP, QFunction
@@ -13,6 +14,7 @@ from .qfunctions import MLP, QFunction
 KINDS: dict[str, Callable[[Mapping[str, Any], Sequence[nn.Module]], QFunction]] = {
     "MLP": lambda spec, _: MLP.from_spec(spec),
     "ConvNet": lambda spec, _: ConvNet.from_spec(spec),
+    "Corrected": lambda spec, modules: CorrectedQ.from_spec(spec, rebuild(spec["sources"], modules)),
     "Module": ModuleQ.from_spec,
     "Ensemble": lambda spec, modules: Ensemble(rebuild_all(spec["members"], modules), spec["combine"]),
 }

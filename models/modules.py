@@ -31,7 +31,7 @@ class ModuleQ(Looped):
     """Runs a private float32 copy of a module, in eval mode, with any weights in place of its parameters.
 
     Its features are the input of the last `torch.nn.Linear` that runs, or else its outputs.
-    Two are equal when their layers, their buffers and their behaviour on a fixed probe are.
+    Two are equal when their layers, constants, buffers and behaviour on a fixed probe are.
 
     Args:
         module: Maps a batch of observations to action values ``(n, actions)``.
@@ -111,11 +111,18 @@ class ModuleQ(Looped):
             for x in map(torch.atleast_1d, self._parameters)
         ]
         weights = torch.cat([torch.zeros(0), *(array.flatten() for array in arrays)])
-        return self._single(weights, _noise(5 * self.layout.inputs).abs().view(5, -1))[0]
+        obs = _noise(5 * self.layout.inputs).view(5, -1)
+        near = self._single(weights, obs.abs())[0]
+        try:
+            return torch.cat([near, self._single(weights, obs * torch.logspace(0, 2, 5).unsqueeze(-1))[0]])
+        except (IndexError, ValueError, RuntimeError, AssertionError):  # It looks its inputs up, or checks them.
+            return near
 
     @cached_property
     def _identity(self) -> bytes:
-        digest = hashlib.sha256(f"{fingerprint(self.module)} {self.layout}".encode())
+        layers = map(vars, self.module.modules())
+        numbers = [value for layer in layers for value in layer.values() if isinstance(value, int | float)]
+        digest = hashlib.sha256(f"{fingerprint(self.module)} {self.layout} {numbers}".encode())
         for array in (self._response, *self.module.buffers()):
             digest.update(array.cpu().numpy().tobytes())
         return digest.digest()
@@ -143,13 +150,13 @@ class ModuleQ(Looped):
     def from_spec(spec: Mapping[str, Any], modules: Sequence[nn.Module]) -> "ModuleQ":
         """Find among `modules` the one that `spec` describes. Its weights and buffers do not matter."""
         expected = torch.as_tensor(spec["response"])
-        tolerance = 1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max())
+        scale = expected.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True).clamp_min(1e-6)
         fault = "none of those given has its layers and shapes" if modules else "code is never stored"
         for module in modules:
             if fingerprint(module) == spec["fingerprint"]:
                 q = ModuleQ(module, Layout.from_spec(spec["layout"]), spec["buffers"])
                 if q._response.shape == expected.shape and torch.allclose(
-                    q._response, expected, rtol=0, atol=tolerance, equal_nan=True
+                    q._response / scale, expected / scale, rtol=0, atol=1e-3, equal_nan=True
                 ):
                     return q
                 fault = "the one given computes something else from the same weights"

@@ -12,7 +12,7 @@ from pyro_vt.core.settings import Settings, import_object, require_known
 from pyro_vt.families import preset_settings
 from pyro_vt.learners.own import OwnLearner, OwnSettings, keywords_of
 
-DEFAULT_METHOD = "1-mgvt"
+DEFAULT_METHOD = "fvt"
 
 _VARIATIONAL = "pyro_vt.learners.variational:VariationalLearner"
 _TD = "pyro_vt.learners.td:TDLearner"

@@ -1,0 +1,82 @@
+"""The ways to trust the sources: one, a group that acts alike, or none; corrected or as they are."""
+
+import numpy as np
+from scipy.cluster.hierarchy import linkage
+
+from pyro_vt.core.spaces import Array
+from pyro_vt.learners.fvt.settings import FVTSettings
+
+UNLIKE = 0.9
+"""Groups whose agreement falls below one minus this are more likely apart than together."""
+STATES_TO_TELL = 16
+"""Visited states at which the groups are half believed."""
+NEVER = -1e4
+"""The log probability of a candidate that the settings rule out."""
+LOG_SHARE_OF_NONE = -5.0
+HEAD_START = 1.0
+"""Log odds for the sources as they are, against their correction, before any experience."""
+
+
+def agreement(values: Array) -> Array:
+    """Average, over states, the cosine between two bases' preferences among actions.
+
+    Args:
+        values: Shape ``(states, bases, actions)``.
+
+    Returns:
+        Shape ``(bases, bases)``, with a unit diagonal.
+    """
+    preferences = values - values.mean(-1, keepdims=True)
+    # Below float32's resolution, a preference is rounding error.
+    lengths = np.linalg.norm(preferences, axis=-1, keepdims=True) + 1e-5 * np.abs(values).max(
+        -1, keepdims=True
+    )
+    flat = (preferences / (lengths + 1e-30)).transpose(1, 0, 2).reshape(values.shape[1], -1).astype(float)
+    cosines = flat @ flat.T / len(values)
+    np.fill_diagonal(cosines, 1)
+    return cosines
+
+
+def groups(cosines: Array, states: int) -> tuple[Array, Array]:
+    """Cluster sources into a tree, and share out probability to the largest groups that act alike.
+
+    Returns:
+        Each node's members as a mean ``(2 * sources - 1, sources)``, the root last, and its probability.
+    """
+    count = len(cosines)
+    members, mass = np.eye(2 * count - 1, count), np.zeros(2 * count - 1)
+    merges = linkage(np.maximum(1 - cosines, 0)[np.triu_indices(count, 1)], "average") if count > 1 else []
+    for node, (left, right, *_) in enumerate(merges, count):
+        members[node] = members[int(left)] + members[int(right)]
+    sizes, mass[-1] = members.sum(1), 1
+    for node, (left, right, distance, _) in reversed(list(enumerate(merges, count))):
+        apart = np.clip(1 / (1 + np.exp((UNLIKE - distance) / 0.05)), 0.01, 0.98)
+        apart *= states / (states + STATES_TO_TELL)
+        children = [int(left), int(right)]
+        mass[children] = mass[node] * apart * sizes[children] / sizes[node]
+        mass[node] *= 1 - apart
+    return members / sizes[:, None], mass + 1e-3 / count
+
+
+def candidates(cosines: Array, states: int, settings: FVTSettings, *, logged: bool) -> tuple[Array, Array]:
+    """List the prior's components: each group as it is, each group corrected, and then none.
+
+    Args:
+        cosines: The `agreement` of the sources and of their mean state value.
+        states: How many states it rests on.
+        settings: May rule some out.
+        logged: Whether a log has given the correction something to go on from the start.
+
+    Returns:
+        Their coefficients on a `CorrectedQ`'s bases, and their log probabilities up to a constant.
+    """
+    means, mass = groups(cosines[:-1, :-1], states)
+    nodes, sources = means.shape
+    trusts = np.zeros((2 * nodes + 1, sources + 2))
+    trusts[:-1, :sources] = np.tile(means, (2, 1))
+    trusts[nodes:, -1] = trusts[-1, -2] = 1
+    log_mass, none = np.log(mass), LOG_SHARE_OF_NONE
+    if not settings.groups:
+        log_mass[:-1] = none = NEVER
+    head_start = (-HEAD_START if logged else HEAD_START) if settings.as_they_are else NEVER
+    return trusts, np.concatenate([log_mass + head_start, log_mass, [none]])

@@ -1,0 +1,103 @@
+"""What one run's experience says for each way to trust the sources, in nats."""
+
+import numpy as np
+from scipy.special import softmax
+
+from pyro_vt.core.spaces import Array
+from pyro_vt.core.storage import State
+from pyro_vt.learners.fvt.trials import Trial
+
+MOST_TRIALS = 64
+TAIL = 4.0
+"""Evidence from returns grows with the square of a difference up to about this, and then with its log."""
+BROKEN_PROMISE = 12.0
+"""How heavily uncorrected sources pay for earning less than their values promised."""
+
+
+def explained(trusts: Array, errors: Array, count: int, gap: float) -> Array:
+    """Score candidates by the mean squared TD error of their uncorrected values, on a log scale.
+
+    The score stays bounded as transitions accumulate, since an approximate Q-function's errors
+    are not noise that averages out.
+
+    Args:
+        trusts: Their coefficients on the bases, ``(candidates, bases)``.
+        errors: The sum of the outer products of the bases' TD errors, ``(bases, bases)``.
+        count: The number of transitions in it.
+        gap: The action gap; errors well below it make no difference.
+    """
+    mean_square = np.maximum(((trusts @ errors) * trusts).sum(1), 0) / max(count, 1)
+    return -count / (count + 10) * np.log(mean_square / gap**2 + 0.2)
+
+
+class Record:
+    """One run's latest trials, and the candidate that each followed."""
+
+    def __init__(self, bases: int) -> None:
+        self._widths = np.cumsum([bases + 1, bases, bases, 1])
+        self._rows = np.zeros((0, self._widths[-1] + 1))
+
+    def add(self, trust: Array, trial: Trial, step: int) -> None:
+        """Note a trial that ended at `step`, under a candidate's coefficients."""
+        row = np.concatenate([trust, trial.surplus, trial.variance, [trial.flawless, step]])
+        self._rows = np.vstack([self._rows[1 - MOST_TRIALS :], row])
+
+    def evidence(self, trusts: Array, cosines: Array, judges: Array, step: int) -> Array:
+        """Score candidates by their returns. Those that act alike share their trials.
+
+        A candidate loses by falling short of the best one, by as much as that is beyond chance.
+        An uncorrected one also loses by falling short of its own promise: unlike a corrected one, it
+        will not improve.
+
+        Args:
+            trusts: The candidates, ``(candidates, bases + 1)``; the last column marks a correction.
+            cosines: The bases' `agreement`.
+            judges: How much each base's values are believed.
+            step: The present step.
+        """
+        if not len(self._rows):
+            return np.zeros(len(trusts))
+        tried, surplus, variance, flawless, ended = np.split(self._rows, self._widths, axis=1)
+        surplus, variance = surplus @ judges, variance @ judges + 1e-30
+        # A correction keeps learning, so its early trials say less and less about it.
+        age = np.where(tried[:, -1] > 0, np.sqrt(ended[:, 0] / step), 1)
+        weights, own = (_likeness(each, tried, cosines) * age for each in (trusts, tried))
+
+        scatter = surplus - own @ surplus / own.sum(1)
+        noise = (variance.mean() + scatter @ scatter) / (1 + (1 - own.diagonal() / own.sum(1)).sum())
+        count = weights.sum(1) + 1e-9
+        mean = weights @ surplus / count
+        best = (mean - np.sqrt(noise / count)).argmax()
+        lag = np.maximum(mean[best] - mean, 0)
+        outdone = TAIL * np.log1p(lag**2 / (2 * TAIL * noise * (1 / count + 1 / count[best])))
+
+        kept = np.where(flawless[:, 0] > 0, 1, np.clip(1.3 + surplus / np.sqrt(variance), 0, 1))
+        broken = -BROKEN_PROMISE * np.log((weights @ kept + 0.1) / (count + 0.1))
+        # Where no correction does better, the promise was probably too high.
+        broken /= np.where(lag > 0, 1, 1 + tried[:, -1].sum() / 8)
+        return -outdone - broken * (trusts[:, -1] == 0)
+
+    def state_dict(self) -> State:
+        """Return the trials."""
+        return {"rows": self._rows}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        self._rows = state["rows"]
+
+
+def believed(trusts: Array, log_shares: Array) -> Array:
+    """Average candidates' coefficients on the bases by their probabilities."""
+    return softmax(log_shares) @ trusts[:, :-1]
+
+
+def _likeness(these: Array, those: Array, cosines: Array) -> Array:
+    """Say, from 0 to 1, how far a trial of each of `those` counts for each of `these`."""
+    cosines = cosines + 1e-3 * np.eye(len(cosines))  # Sources that cancel out still resemble themselves.
+
+    def unit(trusts: Array) -> Array:
+        lengths = ((trusts[:, :-1] @ cosines) * trusts[:, :-1]).sum(1, keepdims=True)
+        return trusts[:, :-1] / np.sqrt(lengths)
+
+    alike = np.clip(unit(these) @ cosines @ unit(those).T, 0, 1) ** 2
+    return alike * (these[:, -1:] == those[:, -1])

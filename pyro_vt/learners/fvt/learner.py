@@ -1,0 +1,267 @@
+"""The ``fvt`` learner: act on a draw, store, take one `SVI.step`, and now and then rebuild."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vt.core.learner import Setup, Steps
+from pyro_vt.core.spaces import Array
+from pyro_vt.core.storage import State
+from pyro_vt.guides import TrustGuide
+from pyro_vt.inference.elbo import KLBoundELBO
+from pyro_vt.learners.fvt.basis import Basis
+from pyro_vt.learners.fvt.handover import hand_over
+from pyro_vt.learners.fvt.natural import NaturalGradient
+from pyro_vt.learners.fvt.settings import FVTSettings
+from pyro_vt.learners.fvt.trust import Trust
+from pyro_vt.learners.fvt.window import Window
+from pyro_vt.learners.posterior import PosteriorLearner
+from pyro_vt.models import Batch, FunctionSpaceModel, QFunction, Stretch, masked, stretch_of, trust_prior
+
+FIRST_REBUILD, LONGEST_WAIT = 4, 1_024
+"""Rebuilds come as the transitions double, and in the end this far apart."""
+SETTLING = 32
+"""Up to this many steps, a rebuild also moves the agent to the most probable candidate."""
+SAMPLE = 512
+"""States that set the scales and the groups, and transitions whose inputs are computed at once."""
+LOG_SWEEPS = 40
+
+Inputs = tuple[Tensor, Tensor]
+
+
+class FVTLearner(PosteriorLearner):
+    """A posterior over which sources to trust, and over a correction to their values."""
+
+    settings_type = FVTSettings
+    parts = (
+        "replay",
+        "noise",
+        "basis",
+        "window",
+        "chooser",
+        "deviates",
+        "lived",
+        "next_rebuild",
+        "last_allowed",
+    )
+    settings: FVTSettings
+    model: FunctionSpaceModel
+    guide: TrustGuide
+
+    @torch.no_grad()
+    def __init__(self, setup: Setup, settings: FVTSettings) -> None:
+        super().__init__(setup, settings)
+        if None in setup.sources:
+            raise ValueError('This method transfers from sources. Pass some, or use method="ddqn".')
+        if settings.replay_size < settings.window:
+            raise ValueError(f"replay_size must be at least window, {settings.window}.")
+        self.basis = Basis(setup, settings)
+        q = self.q = self.basis.q
+        self.window = Window(q, settings.window)
+        self.chooser = Trust(setup, settings, q.bases - 1)
+        self.lived, self.next_rebuild = 0, FIRST_REBUILD
+        self.last_allowed: Array | None = None
+        example = self.replay.example()
+        gap = _action_gap(q.inputs(example.obs)[0])
+        self.model = FunctionSpaceModel(
+            q=q,
+            prior=self._prior(gap),
+            gamma=setup.gamma,
+            psi=0.0,
+            gap=gap,
+            evidence=gap.new_tensor(self.chooser.evidence),
+            gain=torch.zeros_like(gap),
+            **{name: getattr(settings, name) for name in ("lam", "kappa", "criterion", "trace_decay")},
+        )
+        self.guide = TrustGuide(
+            self.model,
+            self.shaped(example),
+            bases=q.bases,
+            actions=q.actions,
+            generators=self.noise.generators,
+        )
+        self.optim = NaturalGradient(self.model, self.guide, self.window, self.sample_batch)
+        self.elbo = KLBoundELBO()
+        self._start_svi()
+        self.deviates = gap.new_zeros(setup.runs, 1, q.actions * q.width)
+        self._seen: tuple[Array, Inputs] | None = None
+        self._follow()
+
+    @classmethod
+    def can_batch(cls, setup: Setup, settings: Any) -> bool:
+        return len({tuple(source.q for source in sources or ()) for sources in setup.sources}) == 1
+
+    def _prior(self, gap: Tensor) -> Any:
+        trusts, log_prior = (
+            self.shaped(gap.new_tensor(x)) for x in (self.chooser.trusts, self.chooser.log_prior)
+        )
+        return trust_prior(trusts, log_prior, self.shaped(gap), self.q.actions * self.q.width)
+
+    def _follow(self) -> None:
+        """Bring the model and the guide into line with the trials."""
+        self.model.evidence = self.model.gap.new_tensor(self.chooser.evidence)
+        self.guide.fitted.copy_(torch.as_tensor(self.chooser.fitted))
+        self.optim.share_out()
+        self._drawn: Tensor | None = None
+        self._values: Tensor | None = None
+
+    def _inputs(self, obs: Array) -> Inputs:
+        """Compute the inputs of one state per run. The last ones are kept, since each is needed thrice."""
+        if self._seen is None or not np.array_equal(self._seen[0], obs):
+            self._seen, self._values = (obs, self.q.inputs(self.encode(obs[:, None]))), None
+        return self._seen[1]
+
+    def _drawn_values(self, obs: Array) -> Tensor:
+        """Give the values ``(runs, actions)`` under the trial's draw, which follows the guide as it learns."""
+        inputs, guide = self._inputs(obs), self.guide
+        if self._drawn is None:
+            self._drawn = guide.means(torch.as_tensor(self.chooser.acting, device=guide.loc.device)[:, None])
+            if scale := self.settings.exploration:
+                free = self._drawn[..., guide.bases - 1, None]
+                self._drawn[..., guide.bases :].addcmul_(guide.offsets(self.deviates), free, value=scale)
+        if self._values is None:
+            self._values = self.q.combine(self._drawn[:, 0], *inputs)[:, 0]
+        return self._values
+
+    @torch.no_grad()
+    def act(self, obs: Array, allowed: Array | None) -> Array:
+        return self.best(self._drawn_values(obs), allowed)
+
+    @torch.no_grad()
+    def observe(self, steps: Steps) -> None:
+        followed = self.act(steps.obs, self.last_allowed) == steps.action
+        now, later = self._inputs(steps.obs), self._inputs(steps.next_obs)
+        self.replay.add(steps)
+        self.lived += 1
+        batch = self.replay.at(np.array([[(self.replay.total - 1) % self.replay.capacity]]))
+        stretch, over = stretch_of(batch, now, later), steps.terminated | steps.truncated
+        self.window.add(stretch, batch.reward.new_tensor(~over[:, None]))
+        self.last_allowed = None if steps.next_allowed is None else steps.next_allowed | over[:, None]
+
+        value, next_value = now[0][:, 0, :-1].cpu().numpy().max(-1), self._note_errors(stretch)[:, 0]
+        if ended := self.chooser.step(steps, value, next_value, followed, self.model.gap.cpu().numpy()):
+            for run in ended:
+                self.deviates[run].normal_(generator=self.noise.generators[run])
+            self._follow()
+        if self.window.total - self.window.absorbed >= self._period or self.window.total >= self.next_rebuild:
+            self.update(self.sample_batch())
+        if self.window.total >= self.next_rebuild:
+            self._rebuild(afresh=self.window.total <= SETTLING)
+
+    def _note_errors(self, stretch: Stretch) -> Array:
+        """Show the chooser the sources' TD errors, and return their values of the next states."""
+        allowed = None if stretch.next_allowed is None else stretch.next_allowed.unsqueeze(-2)
+        next_value = masked(stretch.next_bases[:, :, :-1], allowed).amax(-1)
+        arrays = [
+            x.cpu().numpy() for x in (stretch.reward, stretch.continues, stretch.bases[..., :-1], next_value)
+        ]
+        self.chooser.note_errors(*arrays)
+        return arrays[-1]
+
+    @property
+    def _period(self) -> int:
+        """Steps between updates: one while each transition still matters, and more as they add up."""
+        return min(1 + self.lived // LONGEST_WAIT, self.settings.longest_period)
+
+    def sample_batch(self) -> Any:
+        return self.window.due(self.settings.refresh * self._period)
+
+    def update(self, batch: Batch) -> None:
+        with self.scope(), torch.no_grad():  # The closed form needs no gradient.
+            self.svi.step(batch)
+        self._drawn = self._values = None
+
+    def interrupt(self, run: int) -> None:
+        self.window.unlink(run)
+        self.chooser.trials.restart(run, with_episode=True)
+        self.last_allowed = None
+
+    @torch.no_grad()
+    def fit(self, log: Steps) -> None:
+        count = len(log.reward)
+        self.window.unlink(slice(None))
+        self.chooser.logged = True
+        if (skipped := max(count - self.window.capacity, 0)) > 0:
+            self.window.skip(skipped)
+        for start in [*range(0, skipped, SAMPLE), *range(skipped, count, SAMPLE)]:
+            piece = log.take(slice(start, min(start + SAMPLE, skipped if start < skipped else count)))
+            self.replay.extend(piece)
+            stretch = self._recomputed(np.arange(self.replay.total - len(piece.reward), self.replay.total))
+            self._note_errors(stretch)
+            if start >= skipped:
+                goes_on = stretch.reward.new_tensor(~(piece.terminated | piece.truncated))
+                self.window.add(stretch, goes_on.expand_as(stretch.reward))
+        self.window.unlink(slice(None))
+        self._rebuild(afresh=True, teach=False)
+        for _ in range(LOG_SWEEPS):
+            self.update(self.window.due(self.window.capacity))  # type: ignore[arg-type]
+
+    def _recomputed(self, positions: Array) -> Stretch:
+        batch = self.replay.at(positions[None] % self.replay.capacity)
+        return stretch_of(batch, self.q.inputs(batch.obs), self.q.inputs(batch.next_obs))
+
+    def _rebuild(self, *, afresh: bool, teach: bool = True) -> None:
+        """Fit the scales, the groups and the network to the window, and then the correction to those."""
+        window, model, positions = self.window, self.model, self.window.positions
+        self.next_rebuild = window.total + min(window.total, LONGEST_WAIT)
+        sample = positions[np.unique(np.linspace(0, len(positions) - 1, SAMPLE).astype(int))]
+        obs = self.replay.at(sample[None] % self.replay.capacity).obs
+        if teach and 0 < self.settings.handover <= self.lived and len(positions) >= 256:
+            stretch, targets = window.whole()
+            mean = self.guide.means(self.guide.fitted.unsqueeze(-1)).transpose(0, 1)
+            hand_over(self.q, stretch, targets - model.taken(mean, stretch)[0], self.noise.generators)
+        if self.q.network_weights is None:  # The network was taught on the features as they are.
+            self.basis.rescale(obs)
+        for piece in np.array_split(positions, -(-len(positions) // SAMPLE)):
+            window.rewrite(piece, self._recomputed(piece))
+        self.optim.refit()
+        bases = self.q.inputs(obs)[0]
+        model.gap = _action_gap(bases)
+        latest = self.replay.at(positions[None, -LONGEST_WAIT:] % self.replay.capacity)
+        assert latest.duration is not None
+        model.gain = latest.reward.sum(-1) / latest.duration.sum(-1)
+        self.chooser.regroup(bases[:, :, :-1].cpu().numpy(), model.gap.cpu().numpy(), afresh=afresh)
+        self._renew_prior()
+
+    def _renew_prior(self) -> None:
+        self.model.prior = self._prior(self.model.gap)
+        self.guide.follow(self.model.prior)
+        self._seen = None
+        self._follow()
+
+    def mean_weights(self) -> Tensor:
+        """Return the mean of the most probable component."""
+        return self.guide.means(self.guide.log_shares.argmax(-1, keepdim=True))[:, 0].detach()
+
+    def trust(self) -> Array:
+        shares = self.guide.log_shares.exp().unsqueeze(1)
+        return (shares @ self.guide.trusts)[:, 0, :-2].cpu().numpy()
+
+    def metrics(self) -> dict[str, Array]:
+        corrected = (self.guide.log_shares.exp() * self.guide.trusts[..., -1]).sum(-1).cpu().numpy()
+        trust = {f"trust/{position}": share for position, share in enumerate(self.trust().T)}
+        return super().metrics() | trust | {"corrected": corrected}
+
+    def point_estimate(self, run: int) -> tuple[QFunction, Tensor]:
+        return self.q.of_run(run), self.mean_weights()[run].clone()
+
+    def state_dict(self) -> State:
+        scales = {"gap": self.model.gap, "gain": self.model.gain}
+        return super().state_dict() | {"guide": self.guide.state_dict(), "terms": self.elbo.terms, **scales}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        tensor = self.model.gap.new_tensor
+        self.model.gap, self.model.gain = tensor(state["gap"]), tensor(state["gain"])
+        self.elbo.terms = {name: tensor(term) for name, term in state["terms"].items()}
+        self.guide.load_state_dict({name: torch.as_tensor(value) for name, value in state["guide"].items()})
+        self._renew_prior()
+
+
+def _action_gap(bases: Tensor) -> Tensor:
+    """Average how far each source's best action stands above its mean one, over ``(runs, n, bases, actions)``."""
+    values = bases[:, :, :-2]
+    gap = (values.amax(-1) - values.mean(-1)).mean((1, 2))
+    return torch.maximum(gap, 1e-5 * values.abs().mean((1, 2, 3))).clamp_min(1e-9)

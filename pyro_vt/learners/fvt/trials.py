@@ -1,0 +1,101 @@
+"""Cutting experience into trials, each of which follows one posterior draw and is judged by its return.
+
+A trial is an episode, or a window of steps where episodes are long or never end. Its *surplus* is its
+discounted return plus the value where it ended, less the value where it began. That takes out the
+luck of the starting state, and is zero when the sources' values keep their promise.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pyro_vt.core.learner import Steps
+from pyro_vt.core.spaces import Array
+from pyro_vt.core.storage import State
+
+SHORTEST = 16
+BEHIND = 2.0
+"""A trial this many standard deviations behind its promise is stopped early."""
+
+
+class Trial(NamedTuple):
+    """A finished trial, as each base's values judge it.
+
+    Attributes:
+        surplus: Shape ``(bases,)``. An unfinished episode's is extended to an unending one.
+        variance: How far its TD errors alone would make `surplus` vary.
+        flawless: It earned the best reward ever seen at every step, so no promise could be fairer.
+    """
+
+    surplus: Array
+    variance: Array
+    flawless: bool
+
+
+class Trials:
+    """The trial in progress in each run. Arrays have a leading ``runs`` axis."""
+
+    _FIELDS = ("length", "surplus", "variance", "least", "best", "followed", "whole", "value")
+
+    def __init__(self, runs: int, bases: int, gamma: float) -> None:
+        self.gamma = gamma
+        self.horizon = int(np.clip(round(1 / max(1 - gamma, 1e-3)), 20, 100))
+        self.length, self.followed = np.zeros(runs, int), np.zeros(runs, int)
+        self.surplus, self.variance = np.zeros((runs, bases)), np.zeros((runs, bases))
+        self.least, self.best = np.full(runs, np.inf), np.full(runs, -np.inf)
+        self.whole = np.ones(runs, bool)  # The trial began with its episode.
+        self.value = np.full((runs, bases), np.nan)  # Of the state reached, over its allowed actions.
+
+    def step(
+        self, steps: Steps, value: Array, next_value: Array, followed: Array, judges: Array, corrected: Array
+    ) -> dict[int, Trial | None]:
+        """Count one transition per run, and return the trials that it ends; None for one that says nothing.
+
+        Args:
+            steps: The transitions.
+            value: Each base's value of the state, ``(runs, bases)``.
+            next_value: The same for the next state.
+            followed: Whether the action applied was the draw's own.
+            judges: How much each base's values are believed, ``(runs, bases)``.
+            corrected: Whether the draw has a correction, which is given time to learn.
+        """
+        value = np.where(np.isnan(self.value), value, self.value)
+        error = steps.reward[:, None] + (self.gamma * ~steps.terminated)[:, None] * next_value - value
+        error *= (self.gamma**self.length)[:, None]
+        self.surplus += error
+        self.variance += error * error
+        self.length += 1
+        self.followed += followed
+        self.least, self.best = np.minimum(self.least, steps.reward), np.maximum(self.best, steps.reward)
+        over = steps.terminated | steps.truncated
+        self.value = np.where(over[:, None], np.nan, next_value)
+
+        flawless = (self.least >= self.best) & (self.best > 0) & ~steps.terminated
+        behind = (self.surplus * judges).sum(1) < -BEHIND * np.sqrt((self.variance * judges).sum(1))
+        behind &= ~flawless & (self.length >= np.where(corrected, self.horizon, SHORTEST))
+        ended: dict[int, Trial | None] = {}
+        for run in np.flatnonzero(over | behind | (self.length >= 2.5 * self.horizon)).tolist():
+            length, ended[run] = self.length[run], None
+            complete = self.whole[run] or steps.terminated[run] or behind[run] or 2 * length >= self.horizon
+            if complete and 2 * self.followed[run] > length:
+                scale = 1.0 if steps.terminated[run] else 1 / (1 - min(self.gamma, 0.99) ** length)
+                ended[run] = Trial(
+                    self.surplus[run] * scale, self.variance[run] * scale**2, bool(flawless[run])
+                )
+            self.restart(run, with_episode=bool(over[run]))
+        return ended
+
+    def restart(self, run: int, *, with_episode: bool) -> None:
+        """Begin a run's next trial, dropping the one in progress."""
+        self.length[run] = self.followed[run] = self.surplus[run] = self.variance[run] = 0
+        self.least[run], self.whole[run] = np.inf, with_episode
+        if with_episode:
+            self.value[run] = np.nan
+
+    def state_dict(self) -> State:
+        """Return the running sums."""
+        return {name: getattr(self, name) for name in self._FIELDS}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        vars(self).update({name: state[name].copy() for name in self._FIELDS})
