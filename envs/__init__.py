@@ -11,5 +11,7 @@ register("pyro_vt/Rooms-v0", f"{__name__}.rooms:Rooms", max_episode_steps=50)
 register("pyro_vt/CartPole-v0", f"{__name__}.cart_pole:CartPole", max_episode_steps=100)
 register("pyro_vt/MountainCar-v0", f"{__name__}.mountain_car:MountainCar", max_episode_steps=200)
 register("pyro_vt/Maze-v0", f"{__name__}.maze:Maze", max_episode_steps=100)
+register("pyro_vt/AGVSmall-v0", f"{__name__}.agv_small:AGVSmall")
+register("pyro_vt/AGV-v0", f"{__name__}.agv:AGV")
 
 __all__ = ["TaskDistribution"]

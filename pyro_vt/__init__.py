@@ -15,6 +15,7 @@ import_module("pyro_vt.envs")
 _HOMES = {
     "Agent": "pyro_vt.agents.agent",
     "Family": "pyro_vt.experiments.family",
+    "HierarchicalAgent": "pyro_vt.hierarchy.agent",
     "History": "pyro_vt.core.history",
     "KLBoundELBO": "pyro_vt.inference.elbo",
     "Learner": "pyro_vt.core.learner",

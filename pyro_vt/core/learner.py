@@ -1,7 +1,7 @@
 """What the loop asks of a learner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -12,6 +12,9 @@ from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.core.storage import State
+
+Policy = Callable[[Array, Array | None, Array], Array]
+"""Gives actions ``(runs,)`` from packed observations, masks, and whether each begins an episode."""
 
 
 class Learner(Protocol):
@@ -131,6 +134,12 @@ class BatchLearner(ABC):
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
         """Give the best actions ``(runs, n)`` for `obs` ``(runs, n, size)``, changing nothing."""
 
+    def policy(self) -> Policy:
+        """Return the greedy policy for one evaluation. Only a policy with a memory needs its own."""
+        return lambda obs, allowed, starting: self.greedy(
+            obs[:, None], None if allowed is None else allowed[:, None]
+        )[:, 0]
+
     def fit(self, log: Steps) -> None:
         """Learn from transitions that another controller made, the same ones for every run."""
         raise ValueError(f"{type(self).__name__} cannot learn from a log.")
@@ -179,6 +188,15 @@ class Separately(BatchLearner):
 
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
         return self._each("greedy", obs, allowed)
+
+    def policy(self) -> Policy:
+        each = [learner.policy() for learner in self.learners]
+        return lambda obs, allowed, starting: np.concatenate(
+            [
+                own(obs[run, None], None if allowed is None else allowed[run, None], starting[run, None])
+                for run, own in enumerate(each)
+            ]
+        )
 
     def observe(self, steps: Steps) -> None:
         for run, learner in enumerate(self.learners):

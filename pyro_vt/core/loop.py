@@ -8,7 +8,6 @@ import numpy as np
 
 from pyro_vt.core.history import History
 from pyro_vt.core.learner import BatchLearner, Steps
-from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 from pyro_vt.core.world import World
 
@@ -111,10 +110,11 @@ def evaluate(
     world = make_world(envs, setup.spaces, setup.seeds, "evaluation")
     history = History(label, [seed.run for seed in setup.seeds], setup.gamma, window=max_steps)
     finished = np.zeros(setup.runs, int)
+    policy = learner.policy()
     while finished.min() < episodes:
+        starting = np.array([obs is None for obs in world.obs])
         obs, allowed = world.look()
-        actions: Array = learner.greedy(obs[:, None], None if allowed is None else allowed[:, None])[:, 0]
-        history.record(world.step(obs, actions))
+        history.record(world.step(obs, policy(obs, allowed, starting)))
         for run, (length, *_) in enumerate(history.open):
             if not length:
                 finished[run] += 1

@@ -1,0 +1,177 @@
+"""An agent that learns the tables of a task graph."""
+
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+
+from pyro_vt.agents.base import BaseAgent
+from pyro_vt.agents.methods import Method
+from pyro_vt.core.learner import Policy, Steps
+from pyro_vt.core.settings import require_known
+from pyro_vt.core.spaces import Spaces
+from pyro_vt.core.world import World
+from pyro_vt.hierarchy.graph import TaskGraph
+from pyro_vt.hierarchy.learner import HierarchicalLearner
+from pyro_vt.hierarchy.prior import AGENT_KIND, TablePrior
+from pyro_vt.hierarchy.settings import own_graph
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+METHODS = ("har", "rar", "hdr", "maxq", "rvi", "fcfs", "fcfs-nearby")
+WINDOW = 1_000
+"""The history closes a row after this many steps, since the task may never end."""
+
+
+class HierarchicalAgent(BaseAgent):
+    """Learns a task by its subtasks, for the most reward per unit of time or the most discounted reward.
+
+    Args:
+        env: The task, or only its `Spaces` when the loop is not ours. It may report how long each action
+            took in ``info["duration"]``.
+        sources: Agents trained on related tasks with the same method and graph, their files, or a
+            `TablePrior` fitted to them. They give each table entry a Gaussian prior.
+        method: ``har``, ``rar``, ``hdr``, ``maxq`` or the flat ``rvi``; on the large AGV task also the fixed
+            rules ``fcfs`` and ``fcfs-nearby``.
+        seed: Fixes the exploration and every reset of `env`. By default a fresh one is drawn.
+        gamma: For ``hdr`` and ``maxq``, the discount over a step of mean duration.
+        **settings: ``graph``, which the built-in tasks bring along, and the method's other settings
+            (see `pyro_vt.hierarchy.settings`).
+
+    Example:
+        >>> agent = HierarchicalAgent(gym.make("pyro_vt/AGVSmall-v0"), seed=0)
+        >>> _ = agent.learn(10_000)
+        >>> round(agent.gain(gym.make("pyro_vt/AGVSmall-v0"), steps=900), 4)
+        0.1667
+    """
+
+    kind = AGENT_KIND
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any] | Spaces,
+        sources: "Sequence[HierarchicalAgent | str | os.PathLike[str]] | TablePrior | None" = None,
+        *,
+        method: str = "har",
+        seed: int | None = None,
+        gamma: float = 0.95,
+        **settings: Any,
+    ) -> None:
+        require_known(method, METHODS, "hierarchical method")
+        if settings.get("source_files"):
+            raise ValueError("source_files is for experiments. Give an agent its files as sources=[...].")
+        if not Method.named(method).uses("graph"):
+            if sources is not None:
+                raise ValueError(f"{method} is a fixed rule, and takes no sources.")
+        elif "graph" not in settings and isinstance(env, gym.Env):
+            settings["graph"] = own_graph(env)  # So that the saved agent loads without its environment.
+        if sources is not None and not isinstance(sources, TablePrior):
+            sources = TablePrior.fit(sources if isinstance(sources, list | tuple) else [sources])
+        super().__init__(env, sources, method=method, seed=seed, gamma=gamma, **settings)
+        self.history.window = WINDOW
+
+    @property
+    def graph(self) -> TaskGraph:
+        """The task graph."""
+        return self.tabular.graph
+
+    @property
+    def stack(self) -> tuple[str, ...]:
+        """The names of the calls in progress, outermost first. After `act` it ends in the action."""
+        return tuple(call.child.task.name for call in self.tabular.executor.calls)
+
+    @property
+    def tabular(self) -> HierarchicalLearner:
+        """The learner, refusing the fixed rules, which have no tables."""
+        if not isinstance(self.learner, HierarchicalLearner):
+            raise ValueError(f"{self.method} is a fixed rule, with no graph or tables.")
+        return self.learner
+
+    def policy(self) -> "Controller":
+        """Return the greedy policy with a call stack of its own, for a loop of yours. It learns nothing."""
+        return Controller(self.learner.policy(), self.spaces)
+
+    def gain(self, env: gym.Env[Any, Any], steps: int = 10_000) -> float:
+        """Measure the greedy policy's reward per unit of time on another environment."""
+        reward = time = 0.0
+        for step in self._rollout(env, steps, self.learner.policy()):
+            reward += step.reward.item()
+            time += step.duration.item()
+        return reward / time
+
+    def trace(self, env: gym.Env[Any, Any], steps: int = 200) -> "pd.DataFrame":
+        """Follow the greedy policy on another environment, with a row for each step.
+
+        The columns are ``time``, ``duration``, ``reward``, the call ``stack`` below the root, which ends in
+        the action, and the ``state`` where the step began. `pyro_vt.hierarchy.plots.draw_trace` draws it.
+        """
+        import pandas as pd
+
+        learner = self.tabular
+        policy = learner.policy()
+        rows = [
+            (
+                step.duration.item(),
+                step.reward.item(),
+                policy.stack,
+                learner.situation(step.obs[0], None).state,
+            )
+            for step in self._rollout(env, steps, policy)
+        ]
+        frame = pd.DataFrame(rows, columns=["duration", "reward", "stack", "state"])
+        frame.insert(0, "time", frame.duration.cumsum() - frame.duration)
+        return frame
+
+    def tables(self) -> "pd.DataFrame":
+        """List every table entry: ``part, caller, child, key, mean, std, updates``.
+
+        The key holds the table's variables in the graph's order. Only sources give an entry a deviation, and
+        their mean number of updates counts among its own.
+        """
+        import pandas as pd
+
+        tables = self.tabular.executor.tables
+        rows = [
+            (*name, key, tables.values[at], tables.variances[at] ** 0.5, tables.counts[at])
+            for name, entries in tables.entries.items()
+            for key, at in entries.items()
+        ]
+        return pd.DataFrame(rows, columns=["part", "caller", "child", "key", "mean", "std", "updates"])
+
+    def _rollout(self, env: gym.Env[Any, Any], steps: int, policy: Policy) -> Iterator[Steps]:
+        self.spaces.require_match(Spaces.of(env), "the evaluation environment")
+        if operator.index(steps) < 1:
+            raise ValueError(f"steps must be at least 1, got {steps}.")
+        if self.env is not None and env.unwrapped is self.env.unwrapped:
+            raise ValueError("That is the agent's own environment, which this would reset. Make another.")
+        world = World([env], self.spaces, self.learner.setup.seeds, "evaluation")
+        for _ in range(steps):
+            starting = np.array([world.obs[0] is None])
+            obs, allowed = world.look()
+            yield world.step(obs, policy(obs, allowed, starting))
+
+    @classmethod
+    def _load_sources(cls, state: Mapping[str, Any], code: dict[str, Any]) -> TablePrior:
+        return TablePrior(**state)
+
+
+class Controller:
+    """A greedy policy with a memory. Call it with each observation in turn, and apply what it returns."""
+
+    def __init__(self, policy: Policy, spaces: Spaces) -> None:
+        self._policy, self._spaces, self._starting = policy, spaces, True
+
+    def __call__(self, obs: Any, allowed: Any = None) -> int:
+        """Return the next action. `allowed` has a 0 or 1 for each action."""
+        mask = None if allowed is None else self._spaces.mask(allowed)[None]
+        actions = self._policy(self._spaces.pack(obs)[None], mask, np.array([self._starting]))
+        self._starting = False
+        return int(actions[0]) + self._spaces.first_action
+
+    def reset(self) -> None:
+        """Forget the calls in progress, before a new episode."""
+        self._starting = True

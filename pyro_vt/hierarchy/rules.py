@@ -1,0 +1,163 @@
+"""The update rules. Each says what time costs, which is all that sets the methods apart.
+
+When child ``a`` of subtask ``i`` returns in ``s'``, at time ``T`` after a state ``s`` that it passed::
+
+    V(a, s)    <-  reward - step_cost * T                       (actions only)
+    C(i, s, a) <-  discount ** T * V(i, s') - call_cost(i, a) * T
+    E(i, s, a) <-  discount ** T * (what follows i from s')
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import ClassVar, Literal
+
+from pyro_vt.core.storage import State
+from pyro_vt.hierarchy.gains import Floor, Rate
+from pyro_vt.hierarchy.values import Node, Values
+
+GainFloor = float | Literal["auto", "none"]
+
+_COUNTERS = ("steps", "clock", "level", "episodic")
+
+GAIN_WINDOW = 2_000
+
+HEAD_START = 100
+"""The number of steps that a gain taken from sources counts for."""
+
+LEVEL_RATE = 0.02
+"""The weight of each of the root's decisions in its recent mean value."""
+
+
+class Rule:
+    """What every rule tracks: the gain of greedy steps, its floor, and the mean duration of a step.
+
+    Args:
+        values: The values being learned.
+        gamma: The discount over a step of mean duration.
+        gain_window: About how many steps a gain is averaged over.
+        gain_floor: The least gain that an update may use: a number, ``"auto"`` or ``"none"``.
+
+    Attributes:
+        drifts: Whether nothing in the rule itself holds the root's values at one level.
+        discount: The discount per unit of time.
+        step_cost: What an action is charged per unit of time.
+    """
+
+    drifts: ClassVar[bool] = False
+
+    def __init__(
+        self, values: Values, gamma: float, gain_window: float = GAIN_WINDOW, gain_floor: GainFloor = "auto"
+    ) -> None:
+        self.values, self.gamma, self.gain_floor = values, gamma, gain_floor
+        self.gain = Rate(1 - 1 / gain_window)
+        self.gains = {path: Rate(self.gain.keep) for path, node in values.nodes.items() if node.children}
+        self.floor = Floor()
+        self.steps, self.clock, self.level, self.episodic = 0, 0.0, 0.0, False
+        self.discount, self.step_cost = 1.0, 0.0
+
+    def count_step(self, reward: float, duration: float, greedy: bool, terminated: bool) -> None:
+        """Note an action's outcome; `greedy` if no level explored in choosing it."""
+        self.steps += 1
+        self.clock += duration
+        self.episodic |= terminated
+        if greedy:
+            self.gain.add(reward, duration)
+        self.floor.add(reward, self.gain.value, self.clock / self.steps)
+
+    def count_call(self, caller: Node, reward: float, time: float, steps: int) -> None:
+        """Note the outcome of a whole call that no level chose by exploring."""
+
+    def call_cost(self, caller: Node, child: Node) -> float:
+        """Return what a caller is charged per unit of a child's time, beyond what the child paid."""
+        return 0.0
+
+    def recentre(self, root_value: float) -> float:
+        """Subtract the root's recent mean value from one of its values, if that mean is positive.
+
+        Under average reward only differences between the root's values mean anything, and while the gain
+        estimate lags they all climb, by thousands. Entries left behind would then never be tried again.
+        Sinking is left alone, since it is what drives the policy out of a loop.
+        """
+        if not self.drifts or self.episodic:
+            return root_value
+        self.level += LEVEL_RATE * (root_value - self.level)
+        return root_value - max(self.level, 0.0)
+
+    def floored(self, gain: float) -> float:
+        """Raise a gain to the floor."""
+        floor = self.floor.value if self.gain_floor == "auto" else self.gain_floor
+        return floor if isinstance(floor, float) and floor > gain else gain
+
+    def start_from(self, gain: float, gains: Mapping[str, float], mean_duration: float) -> None:
+        """Begin at the gains that sources found: the global one, and each subtask's."""
+        time = HEAD_START * mean_duration
+        self.gain.add(gain * time, time)
+        for path, own in gains.items():
+            self.gains[path].add(own * time, time)
+
+    def state_dict(self) -> State:
+        """Return all the running estimates."""
+        return {
+            **{name: getattr(self, name) for name in _COUNTERS},
+            "gain": asdict(self.gain),
+            "gains": {path: asdict(gain) for path, gain in self.gains.items()},
+            "floor": asdict(self.floor),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        vars(self).update({name: state[name] for name in _COUNTERS})
+        self.gain, self.floor = Rate(**state["gain"]), Floor(**state["floor"])
+        self.gains = {path: Rate(**gain) for path, gain in state["gains"].items()}
+
+
+class Discounted(Rule):
+    """MAXQ-Q (Dietterich, 2000), or HDR where subtasks look ahead."""
+
+    def count_step(self, reward: float, duration: float, greedy: bool, terminated: bool) -> None:
+        super().count_step(reward, duration, greedy, terminated)
+        self.discount = self.gamma ** (self.steps / self.clock)
+
+
+class HAR(Rule):
+    """Average reward, hierarchically optimal: every action pays the one global gain for its time."""
+
+    drifts = True
+
+    def count_step(self, reward: float, duration: float, greedy: bool, terminated: bool) -> None:
+        super().count_step(reward, duration, greedy, terminated)
+        self.step_cost = self.floored(self._estimate())
+
+    def _estimate(self) -> float:
+        return self.gain.value
+
+
+class RAR(Rule):
+    """Average reward, recursively optimal: each subtask has its own gain, as if it restarted on ending."""
+
+    drifts = True
+
+    def count_call(self, caller: Node, reward: float, time: float, steps: int) -> None:
+        self.gains[caller.path].add(reward, time, steps)
+
+    def call_cost(self, caller: Node, child: Node) -> float:
+        paid = self.floored(self.gains[child.path].value) if child.action is None else 0.0
+        return self.floored(self.gains[caller.path].value) - paid
+
+
+class RVI(HAR):
+    """Relative value iteration Q-learning, on a graph that is only a root over the actions.
+
+    There ``V + C`` is an ordinary table of action values, and the gain is read off their mean. The mean of a
+    great many entries would respond too slowly, so their sum is divided by at most `MOST_ENTRIES`. Where
+    episodes end, the value zero at the end already fixes the values' level, and the gain is measured.
+    """
+
+    drifts = False
+    MOST_ENTRIES = 1000
+
+    def _estimate(self) -> float:
+        if self.episodic:
+            return self.gain.value
+        tables = self.values.tables
+        return tables.total / min(len(tables) / 2, self.MOST_ENTRIES) * self.steps / self.clock

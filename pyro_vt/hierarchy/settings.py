@@ -1,0 +1,84 @@
+"""The settings of the hierarchical methods."""
+
+from typing import Any, Literal
+
+import gymnasium as gym
+from pydantic import Field
+
+from pyro_vt.core.settings import Settings, import_object, require_known
+from pyro_vt.hierarchy.agv_graphs import large_graph, small_graph
+from pyro_vt.hierarchy.graph import TaskGraph
+from pyro_vt.hierarchy.rules import GAIN_WINDOW
+
+GRAPHS = {"agv": large_graph, "agv-small": small_graph}
+
+EPSILON = 0.1
+EPSILON_WITH_SOURCES = 0.003
+
+
+class TableSettings(Settings):
+    """What all the methods take.
+
+    Attributes:
+        graph: A `TaskGraph`, ``"agv"``, ``"agv-small"``, or the ``module:name`` of a graph or of a function
+            that makes one. By default the one that the environment's ``metadata["task_graph"]`` names.
+        alpha: The step size.
+        epsilon: The chance at first that a subtask calls a random child: 0.1, or 0.003 with sources.
+        epsilon_steps: After ``n`` steps that chance is ``epsilon / (1 + n / epsilon_steps)``.
+        draw_scale: With sources, scales the deviation of the posterior draws; 0 acts on the means. It is
+            below 1 because part of the sources' spread is only the jitter of their own step size.
+        source_files: Saved agents to transfer from, for experiments. An agent takes ``sources=``.
+    """
+
+    graph: TaskGraph | str | None = None
+    alpha: float = Field(0.3, gt=0, le=1)
+    epsilon: float | None = Field(None, ge=0, le=1)
+    epsilon_steps: float = Field(10_000, gt=0)
+    draw_scale: float = Field(0.5, ge=0)
+    source_files: tuple[str, ...] = ()
+
+
+class AverageSettings(TableSettings):
+    """What the average-reward methods add.
+
+    Attributes:
+        gain_window: About how many steps a gain is averaged over.
+        gain_floor: The least gain that an update may use, per unit of time: a number, ``"auto"`` to work it
+            out from the rewards, or ``"none"``.
+    """
+
+    gain_window: float = Field(GAIN_WINDOW, gt=1)
+    gain_floor: float | Literal["auto", "none"] = "auto"
+
+
+class LookaheadSettings(TableSettings):
+    """What the hierarchically optimal methods add.
+
+    Attributes:
+        lookahead: Whether subtasks weigh what follows their end, in the ``E`` tables. With ``"auto"``, those
+            that see all of their caller's variables do.
+    """
+
+    lookahead: bool | Literal["auto"] = "auto"
+
+
+class HARSettings(AverageSettings, LookaheadSettings):
+    """The settings of ``har``."""
+
+
+def own_graph(env: gym.Env[Any, Any]) -> Any:
+    """Return the graph setting that an environment offers, if any."""
+    return env.unwrapped.metadata.get("task_graph")
+
+
+def as_graph(graph: TaskGraph | str) -> TaskGraph:
+    """Resolve the setting ``graph``."""
+    if isinstance(graph, TaskGraph):
+        return graph
+    if ":" not in graph:
+        require_known(graph, GRAPHS, "graph")
+    found = import_object(graph) if ":" in graph else GRAPHS[graph]
+    made = found() if callable(found) else found
+    if not isinstance(made, TaskGraph):
+        raise ValueError(f"{graph!r} must name a TaskGraph or a function that makes one, got {made!r:.80}.")
+    return made
