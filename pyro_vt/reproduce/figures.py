@@ -43,9 +43,10 @@ def reproduce(
         Each figure's table, by name.
     """
     out = Path(out)
-    changes = [*([] if runs is None else [f"runs={runs}"]), *assignments]
-    read = partial(Preset.read, quick=quick, assignments=changes)
-    presets = [read(target) for target in chosen([figures] if isinstance(figures, str) else figures)]
+    read = partial(Preset.read, quick=quick, runs=runs)
+    targets = chosen([figures] if isinstance(figures, str) else figures)
+    presets = [read(target).changed(*assignments) for target in targets]
+    presets.sort(key=lambda preset: bool(preset.figure.beside))  # Those that borrow curves go last.
     borrowed = {name: read(name) for preset in presets for name in preset.figure.beside.values()}
     for preset in presets:  # A mistake in the last figure should not wait for the first to finish.
         _check(preset, borrowed)
@@ -93,7 +94,9 @@ def _curves(preset: Preset, borrowed: dict[str, Preset], folder: Path, results_o
     curves_of = Results.curves if figure.axis == "steps" else compare.by_gradient_step
     parts = [curves_of(results)]
     for label, name in figure.beside.items():
-        others = curves_of(results_of(borrowed[name]))
+        lender = folder.with_name(borrowed[name].name)
+        finished = (lender / "table.md").exists()
+        others = curves_of(Results.load(lender) if finished else results_of(borrowed[name]))
         parts.append(others[others.method == label])
     curves, family = pd.concat(parts, ignore_index=True), as_family(preset.config["family"])
     drawing.draw_curves(figure, curves, family.curve_episodes, folder / "figure.png")

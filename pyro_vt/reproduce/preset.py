@@ -42,7 +42,8 @@ class Figure(Settings):
         published: The paper's values, by label.
         quick: ``key=value`` changes that make the coarse version.
         sweep: Draw each method's score against a setting, in place of curves.
-        beside: By label, the presets to borrow further curves from.
+        beside: By label, the presets to borrow further curves from. One that is already finished in
+            the output folder is used as it stands.
         axis: What the curves are drawn against.
         script: For a figure that is not an experiment on a family: the ``module:name`` of a function
             ``(folder, **options)`` that writes ``figure.png`` there and returns a table. The options
@@ -68,13 +69,13 @@ class Preset:
     config: dict[str, Any]
 
     @classmethod
-    def read(cls, target: str, *, quick: bool = False, assignments: Sequence[str] = ()) -> "Preset":
-        """Read a built-in preset or a TOML file, and apply ``key=value`` changes after the quick ones."""
+    def read(cls, target: str, *, quick: bool = False, runs: int | None = None) -> "Preset":
+        """Read a built-in preset or a TOML file, in its coarse version or with other `runs` if asked."""
         config = read_config(target)
         name = Path(target).stem
         figure = Figure.parse({"title": name, **config.pop("figure", {})}, "figure key")
         preset = cls(name, figure, config)
-        return preset.changed(*(figure.quick if quick else ()), *assignments)
+        return preset.changed(*(figure.quick if quick else ()), *([] if runs is None else [f"runs={runs}"]))
 
     def changed(self, *assignments: str) -> "Preset":
         """Return a copy with ``key=value`` changes, as ``--set`` makes them."""

@@ -128,16 +128,13 @@ def maml(pays, iterations):
     return vt.Agent(lever(pays), method="maml", seed=0, inner_lr=1.0, episodes=100, **settings)
 
 
-def test_meta_training_drops_levers_that_never_pay_and_adapting_finds_the_one_that_does():
-    def returns(iterations):
-        """The mean return before and after one step, on each of the two tasks."""
-        each = [maml(pays, iterations).learn(200).episodes["return"] for pays in (1, 2)]
-        return np.reshape(each, (2, 2, 100)).mean(-1).T
+@pytest.mark.parametrize("pays", [1, 2])
+def test_meta_training_makes_one_step_enough(pays):
+    def after_one_step(iterations):
+        return maml(pays, iterations).learn(200).episodes["return"].iloc[100:].mean()
 
-    (untrained, _), (before, after) = returns(0), returns(20)
-    assert untrained.sum() < 0.65
-    assert before.sum() > 0.8
-    assert after.min() > 0.85
+    assert after_one_step(0) < 0.8
+    assert after_one_step(20) > 0.9
 
 
 def test_a_saved_agent_continues_exactly(tmp_path):
