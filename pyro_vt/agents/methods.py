@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,10 +39,19 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "bandit": ("pyro_vt.learners.bandit:BanditLearner", {}),
 }
 
+WEIGHT_SPACE_ONLY = ("guide", "prior")
+
+
+def require_weight_space(settings: Mapping[str, Any], used: Collection[str]) -> None:
+    """Refuse a guide or a prior that is not among the `used` settings, naming the methods that take one."""
+    for name in WEIGHT_SPACE_ONLY:
+        if name in settings and name not in used:
+            raise ValueError(f"Only gvt and C-mgvt take a {name}. Choose the method 1-mgvt, or name none.")
+
 
 def default_method(settings: Mapping[str, Any]) -> str:
     """Name the method for a user who gave only settings. A guide or a prior asks for weight space."""
-    if not (asked := [name for name in ("guide", "prior") if name in settings]):
+    if not (asked := [name for name in WEIGHT_SPACE_ONLY if name in settings]):
         return DEFAULT_METHOD
     logging.getLogger(__name__).warning("Using the method 1-mgvt, since a %s was given.", asked[0])
     return "1-mgvt"
@@ -99,6 +108,7 @@ class Method:
 
     def settings(self, given: Mapping[str, Any], sources: Any = None) -> Settings:
         """Resolve settings: those `given`, then those of the sources' family, then the method's own."""
+        require_weight_space(given, self.setting_names)
         presets = preset_settings(getattr(sources, "family", None), self.key)
         return self.learner.settings_type.parse({**self.defaults, **presets, **given}, f"{self.name} setting")
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from pyro_vt import families, presets
-from pyro_vt.agents.methods import METHODS, Method, default_method
+from pyro_vt.agents.methods import METHODS, Method, default_method, require_weight_space
 from pyro_vt.core.settings import Settings, require_known
 from pyro_vt.core.storage import FORMAT_VERSION, PathLike, require_version
 from pyro_vt.experiments.describing import plain
@@ -80,7 +80,7 @@ class Experiment:
         if "family" not in config:
             raise ValueError('An experiment needs a family, such as family = "rooms".')
         family = as_family(config.pop("family"))
-        methods, shared = config.pop("methods", None), table(config.pop("settings", {}), "settings")
+        methods, shared = config.pop("methods", None) or family.methods, table(config.pop("settings", {}), "settings")
         plan = Plan.parse({"steps": family.steps, **config}, "experiment key")
         if plan.eval_every and plan.steps > MOST_EVALUATIONS * plan.eval_every:
             raise ValueError(f"eval_every asks for more than the limit of {MOST_EVALUATIONS:,} evaluations.")
@@ -94,7 +94,7 @@ class Experiment:
     def describe(self) -> dict[str, Any]:
         """Return a configuration, in TOML's types, that reruns this experiment from its output folder."""
         family = {entry.name: getattr(self.family, entry.name) for entry in dataclasses.fields(Family)}
-        del family["settings"]  # They are resolved into the methods.
+        del family["settings"], family["methods"]  # They are resolved into the methods.
         files = [SOURCES_FILE] if self.family.in_memory else self.family.source_files
         family["sources"] = files[0] if len(files) == 1 else files or None
         methods = {x.label: {"method": x.method.name, **dict(x.settings)} for x in self.entrants}
@@ -185,6 +185,7 @@ def _entrants(
     chosen = {label: Method.named(entry.pop("method")) for label, entry in entries.items()}
     used = {name for method in chosen.values() for name in method.setting_names}
     shared = recased(shared, used, "settings")
+    require_weight_space(shared, used)
     for key in shared:
         try:
             require_known(key, used, "setting")

@@ -17,6 +17,7 @@ from pyro_vt.models import Batch
 
 PAIRS_AT_ONCE = 32_768
 """Pairs of a weight draw and a row that are evaluated together, which bounds the memory."""
+MOST_AT_ONCE = 256
 
 
 class Belief:
@@ -58,6 +59,15 @@ class Belief:
             return guide.draws(count, self.generators("inspection")[0], scored=scored)
         weights = self.learner.sample_weights(count)[:, 0]
         return Draws({SITE: weights}, guide.get_posterior().log_prob(weights) if scored else None, weights)
+
+    def components(self, weights: Tensor) -> Tensor:
+        """Assign a single run's draws ``(count, size)`` to the guide's components that likely gave them."""
+        shares, locs, scales = (x[0] for x in self.learner.guide.marginals())
+        scores = [
+            share.log() - scale.log().sum() - ((weights - loc) / scale).square().sum(-1) / 2
+            for share, loc, scale in zip(shares, locs, scales.clamp_min(1e-20), strict=True)
+        ]
+        return torch.stack(scores).argmax(0)
 
     def prior(self, count: int) -> Draws:
         """Draw a single run's sites from the prior; the result is the weights."""
@@ -122,4 +132,4 @@ def weights_of(draws: Draws) -> Tensor:
 
 
 def _at_once(rows: Tensor) -> int:
-    return max(PAIRS_AT_ONCE // rows.numel(), 1)
+    return min(max(PAIRS_AT_ONCE // rows.numel(), 1), MOST_AT_ONCE)

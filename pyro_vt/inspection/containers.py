@@ -26,6 +26,8 @@ DEFAULT_STATES = 8
 DEFAULT_TRANSITIONS = 200
 MOST_NUMBERS = 15_000_000
 """By default, the draws of one group hold no more weights than this."""
+NAMED_AXES = {("trust", 1): ("base",), ("correction", 2): ("action", "feature")}
+"""The axes of ``fvt``'s blocks, by their name and number."""
 
 
 def to_arviz(
@@ -70,10 +72,18 @@ def chosen_states(agent: "Agent", obs: Any) -> Array:
 def block_dimensions(q: QFunction) -> dict[str, tuple[str, ...]]:
     """Name the axes of each block of weights. Layers that meet share the name of their units."""
     if not isinstance(q, MLP):
-        return {name: _numbered(name, len(shape)) for name, shape in q.blocks.items()}
+        return {
+            name: NAMED_AXES.get((name, len(shape)), _numbered(name, len(shape)))
+            for name, shape in q.blocks.items()
+        }
     sides = ["feature", *(f"layer{layer}_unit" for layer in range(len(q.hidden))), "action"]
     layers = {name: int(name.partition("_")[0].removeprefix("layer")) for name in q.blocks}
     return {name: (sides[layer + 1], sides[layer])[: len(q.blocks[name])] for name, layer in layers.items()}
+
+
+def _bases(agent: "Agent") -> list[str]:
+    """Label what ``fvt`` blends: each source, their mean state value, and the network that it may learn."""
+    return [*agent.sources.names, "(state value)", "(network)"]
 
 
 def _numbered(name: str, axes: int) -> tuple[str, ...]:
@@ -97,7 +107,7 @@ def variables(agent: "Agent", belief: Belief, draws: Draws, states: Array, chain
         if site != SITE:
             name = site.replace("/", "_") + "_site" * (site in taken)  # A slash means a group in netCDF.
             found[name] = _numbered(name, values.dim() - 1), values
-    labels = {"action": np.arange(q.actions) + agent.spaces.first_action, "source": agent.sources.names}
+    labels = {"action": np.arange(q.actions) + agent.spaces.first_action, "base": _bases(agent)}
     return dataset({name: (axes, x.unflatten(0, (chains, -1))) for name, (axes, x) in found.items()}, labels)
 
 

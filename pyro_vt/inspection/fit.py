@@ -41,7 +41,7 @@ def relative_width(belief: Belief) -> float:
         torch.cat([x.detach().reshape(count, -1) for x in xs], 1).double() for xs in (free.values(), slopes)
     )
     # The identity holds about each component's own mean, and the gaps between them would only add noise.
-    groups = _components(belief, sites[SITE].detach()) if SITE in sites else torch.zeros(count)
+    groups = belief.components(sites[SITE].detach()) if SITE in sites else torch.zeros(count)
     total = 0.0
     for group in groups.unique():
         own = points[groups == group]
@@ -52,16 +52,6 @@ def relative_width(belief: Belief) -> float:
 
 def _unbounded(support: torch.distributions.constraints.Constraint, values: Tensor) -> bool:
     return not support.is_discrete and torch.equal(biject_to(support).inv(values), values)
-
-
-def _components(belief: Belief, weights: Tensor) -> Tensor:
-    """Assign each draw to the guide's component that most likely gave it."""
-    shares, locs, scales = (x[0] for x in belief.learner.guide.marginals())
-    scores = [
-        share.log() - scale.log().sum() - ((weights - loc) / scale).square().sum(-1) / 2
-        for share, loc, scale in zip(shares, locs, scales.clamp_min(1e-20), strict=True)
-    ]
-    return torch.stack(scores).argmax(0)
 
 
 @torch.no_grad()

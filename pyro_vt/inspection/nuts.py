@@ -6,6 +6,7 @@ import torch
 from pyro.infer import MCMC, NUTS
 from torch.distributions import AffineTransform, ComposeTransform, Transform, biject_to
 
+from pyro_vt.guides import SITE
 from pyro_vt.inference.particles import drawing_from
 from pyro_vt.inspection import containers
 from pyro_vt.inspection.belief import Belief
@@ -29,9 +30,9 @@ def nuts(
     if discrete := [name for name, site in latent.items() if site["fn"].support.is_discrete]:
         raise ValueError(f"NUTS cannot sample the discrete site {discrete[0]!r}. Sum it out with a mixture.")
     guessed = belief.posterior(max(GUIDE_DRAWS, chains)).sites
-    transforms = {name: _standardising(site["fn"].support, guessed[name]) for name, site in latent.items()}
     found, diverging = [], torch.zeros(chains, draws, dtype=torch.bool)
     for chain in range(chains):
+        transforms = {name: _standardising(belief, name, guessed[name], chain) for name in latent}
         start = {name: transform(guessed[name][chain]) for name, transform in transforms.items()}
         kernel = NUTS(
             belief.model, transforms=transforms, max_plate_nesting=belief.particles.nesting, **options
@@ -50,10 +51,13 @@ def nuts(
     return containers.container(agent, groups, "NUTS on the whole replay, with psi = 1")
 
 
-def _standardising(support: Any, draws: torch.Tensor) -> Transform:
+def _standardising(belief: Belief, name: str, draws: torch.Tensor, chain: int) -> Transform:
     """Unconstrain a site, in the guide's units: Pyro's adaptation expects scales near one."""
-    unconstrain = biject_to(support).inv
+    unconstrain = biject_to(belief.particles.latent[name]["fn"].support).inv
     free = unconstrain(draws)
-    scale = free.std(0)
-    affine = AffineTransform(free.mean(0), torch.where(scale > 0, scale, 1.0), unconstrain.codomain.event_dim)
+    centre, scale = free.mean(0), free.std(0)
+    if name == SITE and belief.parts is not None:  # A chain keeps to the component that it starts in.
+        own = belief.components(draws[chain, None])[0]
+        _, centre, scale = (x[0, own] for x in belief.learner.guide.marginals())
+    affine = AffineTransform(centre, torch.where(scale > 0, scale, 1.0), unconstrain.codomain.event_dim)
     return ComposeTransform([unconstrain, affine.inv])

@@ -37,7 +37,9 @@ def movement_finding(figures: Mapping[str, float]) -> Finding:
         f"mean, and their spread is {_percent(figures['weights_spread'])} of the prior's"
     )
     within = figures.get("weights_spread_in_component")
-    text += "." if within is None else f" ({_percent(within)} of that within one of its components)."
+    text += "." if within is None else f" ({_percent(within)} within the leading component)."
+    if within is not None and within <= 1 < figures["weights_spread"]:
+        text += " The spread has grown because the posterior's components disagree."
     if "values_moved" in figures:
         text += (
             f" At visited states, Q-values have moved by {figures['values_moved']:.2g}, and their standard "

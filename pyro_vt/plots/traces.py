@@ -84,7 +84,7 @@ def elbo(subject: Any, *, method: str | None = None, ax: Axes | None = None) -> 
     if (smooth > 0).all(axis=None):
         ax.set_yscale("log")
     else:
-        ax.set_yscale("symlog", linthresh=max(smooth.abs().max(axis=None) * 1e-6, 1))
+        ax.set_yscale("symlog", linthresh=max(smooth.abs().max(axis=None) * 1e-3, 1))
     legend_beside(ax, lines)
     ax.set(xlabel="Environment steps", ylabel="Cost (nats)", xlim=(0, None))
     return ax

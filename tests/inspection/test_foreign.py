@@ -201,6 +201,13 @@ def test_a_guide_alone_chooses_the_weight_space_method(problem, caplog):
     assert vt.run("rooms", guide="diagonal", runs=1, steps=2).methods[0] == "1-mgvt"
 
 
+def test_fvt_refuses_a_guide_with_the_remedy(problem):
+    with pytest.raises(ValueError, match="method 1-mgvt"):
+        vt.Agent(problem.sources.spaces, problem.sources, method="fvt", guide="low-rank")
+    with pytest.raises(ValueError, match="method 1-mgvt"):
+        vt.run("rooms", "fvt", prior="gaussian")
+
+
 def test_an_experiment_compares_guides_and_each_run_stands_alone():
     methods = {name: {"method": "1-mgvt", "guide": name, "draws": 2} for name in ("diagonal", "AutoNormal")}
 
