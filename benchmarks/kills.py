@@ -2,8 +2,8 @@
 
     python benchmarks/kills.py --kills 20 --workers 1
 
-Each start is killed with SIGKILL a random time after it has claimed its folder, which is when the
-work begins. The experiment has enough chunks for work to remain at the last kill.
+The moments are spread over the work and not the clock, so that a busy machine cannot let the
+experiment finish early: each SIGKILL comes a random time after a random number of chunks is saved.
 """
 
 import argparse
@@ -17,6 +17,10 @@ from tempfile import TemporaryDirectory
 
 def stamp(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
+
+
+def saved(out: Path) -> int:
+    return len(list(out.glob("chunks/[0-9]*")))
 
 
 def started(command: list[str], out: Path) -> subprocess.Popen[bytes]:
@@ -35,31 +39,27 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     runs, rng = 2 * args.kills, random.Random(args.seed)
-    options = f"--method 1-mgvt --method ft --runs {runs} --steps 200 --set chunk_runs=2 --eval-every 200"
+    options = f"--method fvt --method ft --runs {runs} --steps 200 --set chunk_runs=2 --eval-every 200"
     command = [sys.executable, "-m", "pyro_vt", "run", "rooms", *options.split(), f"--workers={args.workers}"]
     with TemporaryDirectory() as folder:
         calm, killed = Path(folder, "calm"), Path(folder, "killed")
         process, begun = started(command, calm), time.monotonic()
         if process.wait():
             raise SystemExit("The undisturbed experiment failed.")
-        mean_life, kills = 0.6 * (time.monotonic() - begun) / args.kills, 0
-        while kills < args.kills:
+        per_chunk, kills = (time.monotonic() - begun) / runs, 0
+        for reached in sorted(rng.randrange(runs - 3) for _ in range(args.kills)):
             process = started(command, killed)
-            try:
-                process.wait(rng.uniform(0, 2 * mean_life))
-                break
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-            kills += 1
-            print(
-                f"kill {kills}: {len(list(killed.glob('chunks/[0-9]*')))} of {runs} chunks saved", flush=True
-            )
+            while saved(killed) < reached and process.poll() is None:
+                time.sleep(0.01)
+            time.sleep(rng.uniform(0, per_chunk))
+            process.kill()
+            kills += process.wait() != 0
+            print(f"kill {kills}: {saved(killed)} of {runs} chunks saved", flush=True)
         started(command, killed).wait()
         names = ["episodes.csv", "evaluations.csv", "trust.csv"]
         same = {name: (calm / name).read_bytes() == (killed / name).read_bytes() for name in names}
     print(f"After {kills} kills, equal byte for byte: {same}")
-    raise SystemExit(not all(same.values()))
+    raise SystemExit(kills < args.kills or not all(same.values()))
 
 
 if __name__ == "__main__":

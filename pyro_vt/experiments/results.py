@@ -150,8 +150,8 @@ class Results:
         for label, gain, margin, ahead, runs in self.gains().drop(scratch[1:]).itertuples():
             finding = "helps" if gain > margin else "hurts" if gain < -margin else "makes no clear difference"
             lines.append(
-                f"{label} {finding}: {gain:+.3f} ± {margin:.3f} in score over {scratch[0]} from scratch, "
-                f"ahead in {ahead} of {runs} runs."
+                f"{label} {finding}: {gain:+.3f} ± {margin:.3f} in score over learning from scratch "
+                f"({scratch[0]}), ahead in {ahead} of {runs} runs."
                 if runs > 1
                 else f"{label} needs at least two runs to be compared with {scratch[0]}."
             )
