@@ -12,6 +12,8 @@ TAIL = 4.0
 """Evidence from returns grows with the square of a difference up to about this, and then with its log."""
 BROKEN_PROMISE = 12.0
 """How heavily uncorrected sources pay for earning less than their values promised."""
+UNRELATED = 0.75
+"""No trials are shared below this agreement. Two unrelated groups each have 0.71 with their mean."""
 
 
 def explained(trusts: Array, errors: Array, count: int, gap: float) -> Array:
@@ -46,8 +48,8 @@ class Record:
         """Score candidates by their returns. Those that act alike share their trials.
 
         A candidate loses by falling short of the best one, by as much as that is beyond chance.
-        An uncorrected one also loses by falling short of its own promise: unlike a corrected one, it
-        will not improve.
+        An uncorrected one also gains by keeping its own promise, and loses by breaking it: unlike
+        a corrected one, it will not improve.
 
         Args:
             trusts: The candidates, ``(candidates, bases + 1)``; the last column marks a correction.
@@ -64,7 +66,7 @@ class Record:
         weights, own = (_likeness(each, tried, cosines) * age for each in (trusts, tried))
 
         scatter = surplus - own @ surplus / own.sum(1)
-        noise = (variance.mean() + scatter @ scatter) / (1 + (1 - own.diagonal() / own.sum(1)).sum())
+        noise = (np.median(variance) / 4 + scatter @ scatter) / (0.5 + (1 - own.diagonal() / own.sum(1)).sum())
         count = weights.sum(1) + 1e-9
         mean = weights @ surplus / count
         best = (mean - np.sqrt(noise / count)).argmax()
@@ -75,7 +77,7 @@ class Record:
         broken = -BROKEN_PROMISE * np.log((weights @ kept + 0.1) / (count + 0.1))
         # Where no correction does better, the promise was probably too high.
         broken /= np.where(lag > 0, 1, 1 + tried[:, -1].sum() / 8)
-        return -outdone - broken * (trusts[:, -1] == 0)
+        return (np.minimum(weights @ kept, 1) - broken) * (trusts[:, -1] == 0) - outdone
 
     def state_dict(self) -> State:
         """Return the trials."""
@@ -99,5 +101,5 @@ def _likeness(these: Array, those: Array, cosines: Array) -> Array:
         lengths = ((trusts[:, :-1] @ cosines) * trusts[:, :-1]).sum(1, keepdims=True)
         return trusts[:, :-1] / np.sqrt(lengths)
 
-    alike = np.clip(unit(these) @ cosines @ unit(those).T, 0, 1) ** 2
+    alike = np.clip((unit(these) @ cosines @ unit(those).T - UNRELATED) / (1 - UNRELATED), 0, 1)
     return alike * (these[:, -1:] == those[:, -1])

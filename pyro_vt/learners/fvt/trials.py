@@ -35,7 +35,7 @@ class Trial(NamedTuple):
 class Trials:
     """The trial in progress in each run. Arrays have a leading ``runs`` axis."""
 
-    _FIELDS = ("length", "surplus", "variance", "least", "best", "followed", "whole", "value")
+    _FIELDS = ("length", "surplus", "variance", "least", "most", "best", "followed", "whole", "value")
 
     def __init__(self, runs: int, bases: int, gamma: float) -> None:
         self.gamma = gamma
@@ -43,6 +43,7 @@ class Trials:
         self.length, self.followed = np.zeros(runs, int), np.zeros(runs, int)
         self.surplus, self.variance = np.zeros((runs, bases)), np.zeros((runs, bases))
         self.least, self.best = np.full(runs, np.inf), np.full(runs, -np.inf)
+        self.most = self.best.copy()  # `least` and `most` are this trial's rewards; `best` is of all time.
         self.whole = np.ones(runs, bool)  # The trial began with its episode.
         self.value = np.full((runs, bases), np.nan)  # Of the state reached, over its allowed actions.
 
@@ -66,29 +67,34 @@ class Trials:
         self.variance += error * error
         self.length += 1
         self.followed += followed
-        self.least, self.best = np.minimum(self.least, steps.reward), np.maximum(self.best, steps.reward)
+        self.least, self.most = np.minimum(self.least, steps.reward), np.maximum(self.most, steps.reward)
+        self.best = np.maximum(self.best, steps.reward)
         over = steps.terminated | steps.truncated
         self.value = np.where(over[:, None], np.nan, next_value)
 
         flawless = (self.least >= self.best) & (self.best > 0) & ~steps.terminated
         behind = (self.surplus * judges).sum(1) < -BEHIND * np.sqrt((self.variance * judges).sum(1))
-        behind &= ~flawless & (self.length >= np.where(corrected, self.horizon, SHORTEST))
+        # Values that are merely biased also fall behind, so a trial is stopped early only if it is
+        # earning nothing at all and has no correction to get it moving.
+        stalled = ~corrected & (self.least == 0) & (self.most == 0)
+        behind &= ~flawless & (self.length >= np.where(stalled, SHORTEST, 1.5 * self.horizon))
         ended: dict[int, Trial | None] = {}
         for run in np.flatnonzero(over | behind | (self.length >= 2.5 * self.horizon)).tolist():
-            length, ended[run] = self.length[run], None
-            complete = self.whole[run] or steps.terminated[run] or behind[run] or 2 * length >= self.horizon
-            if complete and 2 * self.followed[run] > length:
-                scale = 1.0 if steps.terminated[run] else 1 / (1 - min(self.gamma, 0.99) ** length)
-                ended[run] = Trial(
-                    self.surplus[run] * scale, self.variance[run] * scale**2, bool(flawless[run])
-                )
+            length, terminated, ended[run] = self.length[run], steps.terminated[run], None
+            # The tail of an episode owes its success to the trial before, but a failure is its own.
+            telling = self.whole[run] or length >= self.horizon or behind[run]
+            telling |= terminated and self.surplus[run] @ judges[run] < 0
+            if telling and 2 * self.followed[run] > length:
+                scale = 1.0 if terminated else 1 / (1 - min(self.gamma, 0.99) ** length)
+                surplus, variance = self.surplus[run] * scale, self.variance[run] * scale**2
+                ended[run] = Trial(surplus, variance, bool(flawless[run]))
             self.restart(run, with_episode=bool(over[run]))
         return ended
 
     def restart(self, run: int, *, with_episode: bool) -> None:
         """Begin a run's next trial, dropping the one in progress."""
         self.length[run] = self.followed[run] = self.surplus[run] = self.variance[run] = 0
-        self.least[run], self.whole[run] = np.inf, with_episode
+        self.least[run], self.most[run], self.whole[run] = np.inf, -np.inf, with_episode
         if with_episode:
             self.value[run] = np.nan
 
