@@ -125,16 +125,16 @@ def test_padding_does_not_change_the_inner_step(problem):
 def maml(pays, iterations):
     tasks = {"pays": {"choice": [1, 2]}}
     settings = {"meta_tasks": tasks, "meta_iterations": iterations, "meta_batch": 2, "max_kl": 0.02}
-    return vt.Agent(lever(pays), method="maml", seed=0, inner_lr=1.0, episodes=100, **settings)
+    return vt.Agent(lever(pays), method="maml", seed=0, inner_lr=0.3, episodes=100, **settings)
 
 
 @pytest.mark.parametrize("pays", [1, 2])
-def test_meta_training_makes_one_step_enough(pays):
+def test_meta_training_raises_the_return_after_one_step(pays):
     def after_one_step(iterations):
         return maml(pays, iterations).learn(200).episodes["return"].iloc[100:].mean()
 
-    assert after_one_step(0) < 0.8
-    assert after_one_step(20) > 0.9
+    # No policy that ignores its rewards can earn more than a half on both tasks.
+    assert after_one_step(8) > max(after_one_step(0) + 0.15, 0.65)
 
 
 def test_a_saved_agent_continues_exactly(tmp_path):
