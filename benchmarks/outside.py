@@ -110,7 +110,18 @@ BENCHMARKS = {
     ),
 }
 
-SETTINGS: dict[str, dict[str, dict[str, Any]]] = {}
+_GREEDY = {"epsilon_start": 0.0, "epsilon_end": 0.0}
+_FROZEN = {"updates": 0, **_GREEDY}
+_GENTLE = {"target": "double", "target_period": 100, "warmup": 1_000, "lr": 3e-5, "updates": 1, **_GREEDY}
+_SCRATCH = {"ddqn": {"warmup": 200, "target_period": 100, "lr": 1e-3, "explore_steps": 2_000}}
+_ACROBOT = {"gpi mean bandit ft-greedy": _FROZEN, "bandit": {"window": 120, "optimism": 0.0}}
+SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
+    "frozen-lake": {"gpi": {"updates": 0}, "mean": {"updates": 1}, "bandit": {"commit": 1_000}},
+    "pendulum": {"gpi mean bandit ft-greedy": _FROZEN},
+    "lunar-lander": {"gpi mean": {"updates": 0}, "bandit ft-greedy": _GENTLE, "bandit": {"window": 1_000}},
+    "mixed": _ACROBOT,
+    "wrong": {},
+}
 """The rivals' settings by family, from ``tune_rivals.py``."""
 
 
@@ -125,7 +136,7 @@ def family(name: str, cache: Path = CACHE) -> vt.Family:
         benchmark.env,
         benchmark.tasks,
         vt.Sources(members, read.spaces, read.gamma),
-        settings=SETTINGS.get(name, {}),
+        settings=_SCRATCH | SETTINGS[name],
         gamma=GAMMA,
         steps=benchmark.horizon,
         curve_episodes=10,

@@ -81,14 +81,18 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         + grid("bandit", **DOUBLE, lr=1e-3, updates=1, keep=0.3, commit=700)
         + grid("bandit", **DOUBLE, lr=1e-3, updates=3, keep=0.3, commit=2000)
         + grid("mean", **RESIDUAL, lr=1e-3, updates=1)
-        + grid("mean", **DOUBLE, lr=1e-3, updates=3),
+        + grid("mean", **DOUBLE, lr=1e-3, updates=3)
+        + grid("mean", **RESIDUAL, lr=1e-3, updates=2)
+        + grid("mean", **RESIDUAL, lr=3e-3, updates=1)
+        + grid("bandit", **RESIDUAL, lr=1e-3, updates=3, keep=0.3, commit=700),
     ),
     "mountain-car": (
         8,
         FROZEN
         + grid("ft-greedy", updates=0)
         + grid("mean gpi", updates=0, epsilon_start=0.0, epsilon_end=0.0)
-        + grid("mean", **DOUBLE, lr=[1e-5, 1e-4], updates=1),
+        + grid("mean", **DOUBLE, lr=[1e-5, 1e-4], updates=1)
+        + grid("mean", **RESIDUAL, lr=1e-4, updates=1, **GREEDY),
     ),
     "cartpole": (
         8,
@@ -105,7 +109,9 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         + grid("mean", **DOUBLE, lr=[3e-4], updates=1)
         + grid("bandit", **DOUBLE, lr=1e-3, updates=1, keep=0.3, commit=[None, 1000])
         + grid("bandit", **RESIDUAL, lr=1e-3, updates=1, commit=1000)
-        + grid("gpi", **DOUBLE, lr=3e-4, updates=1),
+        + grid("gpi", **DOUBLE, lr=3e-4, updates=1)
+        + grid("mean ft-greedy", **RESIDUAL, lr=1e-3, updates=1)
+        + grid("bandit", **RESIDUAL, lr=1e-3, updates=3, commit=500),
     ),
     "pendulum": (
         6,
@@ -113,14 +119,16 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         + grid("bandit", **DOUBLE, lr=[3e-4], updates=1, commit=1000)
         + grid("mean", **DOUBLE, lr=[1e-4], updates=1)
         + grid("mean gpi bandit", updates=0, **GREEDY)
-        + grid("mean", **DOUBLE | {"warmup": 1000}, lr=1e-5, updates=1, **GREEDY),
+        + grid("mean", **DOUBLE | {"warmup": 1000}, lr=1e-5, updates=1, **GREEDY)
+        + grid("mean", **RESIDUAL, lr=1e-4, updates=1, **GREEDY),
     ),
     "mixed": (
         6,
         FROZEN
         + grid("bandit", updates=0, window=[120, 500], keep=[None, 0.3], optimism=0.2)
         + grid("bandit", updates=0, window=[70, 120], optimism=[0.0, 0.2], **GREEDY)
-        + grid("bandit", **DOUBLE, lr=1e-4, updates=1, window=120, optimism=0.2),
+        + grid("bandit", **DOUBLE, lr=1e-4, updates=1, window=120, optimism=0.2)
+        + grid("bandit", **RESIDUAL, lr=1e-4, updates=1, window=120, optimism=0.0, **GREEDY),
     ),
     "lunar-lander": (
         6,
@@ -129,14 +137,28 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         + grid("bandit", updates=0, window=1000, **GREEDY)
         + grid("ft-greedy", **DOUBLE, lr=1e-4, updates=1)
         + grid("gpi", updates=0, **GREEDY)
-        + grid("bandit", **DOUBLE | {"warmup": 1000}, lr=3e-5, updates=1, window=1000, **GREEDY),
+        + grid("bandit", **DOUBLE | {"warmup": 1000}, lr=3e-5, updates=1, window=1000, **GREEDY)
+        + grid("bandit", **RESIDUAL | {"warmup": 1000}, lr=1e-4, updates=1, window=1000, **GREEDY),
     ),
     "wrong": (
         6,
-        grid("ddqn", warmup=200, target_period=100, lr=1e-3, explore_steps=[2000]),
+        grid("ddqn", warmup=200, target_period=100, lr=1e-3, explore_steps=[2000])
+        + grid("ddqn", warmup=200, target_period=100, lr=1e-3, explore_steps=500, updates=2),
+    ),
+    "rooms-shifted": (
+        20,
+        grid("mean", **RESIDUAL, lr=[1e-3, 3e-3], updates=4)
+        + grid("bandit", **RESIDUAL, lr=3e-3, updates=10, commit=500),
     ),
 }
-REPORTED: dict[str, list[str]] = {}
+REPORTED = {
+    "maze": ["mean", "bandit"],
+    "rooms-shifted": ["mean", "bandit", "ft-greedy"],
+    "lunar-lander": ["gpi", "mean", "bandit"],
+    "mixed": ["gpi", "mean", "bandit"],
+    "wrong": ["ddqn"],
+}
+"""Where some rivals are left out. Tuning showed them far behind, or the comparison is with ``ddqn`` alone."""
 # END
 
 

@@ -39,16 +39,16 @@ class ModuleQ(Looped):
         buffers: Values to replace the module's own buffers.
     """
 
+    @torch.no_grad()
     def __init__(self, module: nn.Module, layout: Layout, buffers: Mapping[str, Any] | None = None) -> None:
         self.module = copy.deepcopy(module).cpu().float()
         for layer in self.module.modules():
             layer.training = False
-        self.module.requires_grad_(False)
         self.layout = layout
         for name, value in (buffers or {}).items():
             self.module.get_buffer(name).copy_(torch.as_tensor(value))
         self._device = torch.device("cpu")
-        self._parameters = list(self.module.parameters())
+        self._parameters = [parameter.requires_grad_(False) for parameter in self.module.parameters()]
         positions = {id(parameter): index for index, parameter in enumerate(self._parameters)}
         self._slots = [
             (layer, name, positions[id(parameter)])
@@ -115,7 +115,12 @@ class ModuleQ(Looped):
         near = self._single(weights, obs.abs())[0]
         try:
             return torch.cat([near, self._single(weights, obs * torch.logspace(0, 2, 5).unsqueeze(-1))[0]])
-        except (IndexError, ValueError, RuntimeError, AssertionError):  # It looks its inputs up, or checks them.
+        except (
+            IndexError,
+            ValueError,
+            RuntimeError,
+            AssertionError,
+        ):  # It looks its inputs up, or checks them.
             return near
 
     @cached_property

@@ -60,6 +60,7 @@ class BanditLearner(TDLearner):
 
     Attributes:
         arm: The position of each run's source in use.
+        settled: Whether the run has committed to it.
         bank: The other sources' weights as they were left, shape ``(runs, sources, size)``.
         trials: Finished trials, shape ``(runs, sources)``.
         returns: Their mean discounted return, likewise.
@@ -68,13 +69,14 @@ class BanditLearner(TDLearner):
     """
 
     settings_type = BanditSettings
-    parts = (*TDLearner.parts, "arm", "bank", "trials", "returns", "current", "moments")
+    parts = (*TDLearner.parts, "arm", "settled", "bank", "trials", "returns", "current", "moments")
     settings: BanditSettings
 
     def __init__(self, setup: Setup, settings: BanditSettings) -> None:
         super().__init__(setup, settings)
         self.order = np.stack([_order(setup, run) for run in range(setup.runs)])
         self.arm = self.order[:, 0].copy()
+        self.settled = np.zeros(setup.runs, bool)
         self.bank = torch.stack(
             [torch.stack([_padded(x.weights, self.q.size) for x in sources]) for sources in setup.sources]
         ).to(setup.device)
@@ -120,12 +122,11 @@ class BanditLearner(TDLearner):
         settings, arm, order = self.settings, self.arm[run], self.order[run]
         trials, returns = self.trials[run], self.returns[run]
         if settings.commit is not None and self.replay.total - self.logged >= settings.commit:
-            settled = self.replay.total - self.logged - self.current[0, run] >= settings.commit
-            return arm if settled else np.where(trials > 0, returns, -np.inf).argmax()
+            best, self.settled[run] = self._best(run), True
+            return best
         if not trials.all():
-            satisfied = settings.keep is not None and returns[arm] >= predicted - settings.keep * abs(
-                predicted
-            )
+            shortfall = predicted - returns[arm]
+            satisfied = settings.keep is not None and shortfall <= settings.keep * abs(predicted)
             return arm if satisfied else order[trials[order].argmin()]
         count, _, squares = self.moments[:, run]
         bounds = returns + settings.optimism * np.sqrt(squares / count / trials)
@@ -150,14 +151,9 @@ class BanditLearner(TDLearner):
     def _best(self, run: int) -> int:
         """Return the source to act greedily by: the best tried, whichever one is on trial."""
         tried = self.trials[run] > 0
-        committed = (
-            self.settings.commit is not None and self.replay.total - self.logged > self.settings.commit
-        )
-        return (
-            self.arm[run]
-            if committed or not tried.any()
-            else np.where(tried, self.returns[run], -np.inf).argmax()
-        )
+        if self.settled[run] or not tried.any():
+            return self.arm[run]
+        return int(np.where(tried, self.returns[run], -np.inf).argmax())
 
     def point_estimate(self, run: int) -> tuple[QFunction, Tensor]:
         best = self._best(run)

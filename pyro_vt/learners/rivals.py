@@ -16,10 +16,6 @@ class RivalSettings(TDSettings):
     """Settings of the methods that fine-tune the sources greedily. ``updates=0`` keeps them frozen."""
 
     start: Literal["source"] = "source"
-    target: Literal["mellow", "double"] = "double"
-    psi: float = Field(0.0, ge=0, le=1)
-    target_period: int = Field(100, ge=1)
-    warmup: int = Field(50, ge=0)
     epsilon_start: float = Field(0.02, ge=0, le=1)
 
 

@@ -11,7 +11,7 @@ from pyro_vt.sources.sources import Sources
 LEAST_LIKENESS = 0.1
 """The least correlation between matching units that counts."""
 
-STANDARD_ERRORS = 3.5
+STANDARD_ERRORS = 3.0
 """How far that correlation must stand above what shuffled units give."""
 
 COPIES = 0.9
@@ -31,7 +31,7 @@ def require_related(sources: Sources) -> None:
                 f"not line up (correlation {likeness:.2f}), so the mean of their weights, where this method "
                 'starts, would act like neither. Use method="fvt", which works on their outputs; or C-mgvt '
                 "with tighten=3, which keeps each component to one source; or train all sources from the "
-                "same initial weights, as Sources.train does."
+                "same initial weights, as Sources.train does (from_modules takes origin= to say so)."
             )
 
 

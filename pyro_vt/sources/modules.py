@@ -1,6 +1,7 @@
 """Sources from Torch modules."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -22,6 +23,7 @@ def from_modules(
     *,
     names: Sequence[str] | None = None,
     gamma: float | None = None,
+    origin: str | None = None,
 ) -> Sources:
     """Copy modules that map a batch of observations to action values. The originals stay as they are.
 
@@ -30,11 +32,13 @@ def from_modules(
         env: An environment with their spaces, or those spaces.
         names: A name for each.
         gamma: The discount that they were trained with.
+        origin: Any name for their initial weights, if they were all trained from the same ones.
     """
     spaces, given = Spaces.of(env), module_list(modules)
     numbered = [f"module-{index}" for index in range(len(given))]
     names = chosen_names(names, list(modules) if isinstance(modules, Mapping) else numbered)
-    return Sources([_source(*pair, spaces) for pair in zip(names, given, strict=True)], spaces, gamma)
+    members = [_source(name, module, spaces) for name, module in zip(names, given, strict=True)]
+    return Sources([replace(member, origin=origin) for member in members], spaces, gamma)
 
 
 @torch.no_grad()

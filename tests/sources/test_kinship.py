@@ -27,6 +27,14 @@ def test_independent_networks_are_not_averaged(env, method):
         vt.Agent(env, sources, method=method)
 
 
+def test_a_declared_origin_is_believed(env):
+    sources = vt.Sources.from_modules([network(0), network(1)], env, origin="mine")
+
+    _, start = vt.Agent(env, sources, method="1-mgvt", seed=0).learner.point_estimate(0)
+
+    torch.testing.assert_close(start, sources.weights.mean(0))
+
+
 def test_a_tight_bound_takes_independent_networks_and_starts_at_one_of_them(env):
     sources = vt.Sources.from_modules([network(0), network(1)], env)
 

@@ -113,6 +113,17 @@ def test_draws_runs_and_gradients_match_the_module_itself():
     torch.testing.assert_close(weights.grad[2, 0], torch.cat([x.grad.flatten() for x in module.parameters()]))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_module_takes_other_weights_too():
+    module, obs = convolutional(), torch.rand(6, 2, 5, 5)
+    (source,) = vt.Sources.from_modules([torch.jit.script(module)], IMAGES)
+    weights = torch.randn(source.q.size)
+
+    nn.utils.vector_to_parameters(weights, module.parameters())
+
+    torch.testing.assert_close(source.q(weights, obs.flatten(1)), module.eval()(obs))
+
+
 def test_categories_and_dictionaries_arrive_in_the_form_that_a_module_takes():
     cells = vt.Spaces(gs.Discrete(4, start=1), gs.Discrete(2))
     table, linear = nn.Embedding(5, 2), nn.Linear(4, 2, bias=False)
@@ -124,6 +135,14 @@ def test_categories_and_dictionaries_arrive_in_the_form_that_a_module_takes():
     torch.testing.assert_close(by_index.q(by_index.weights, torch.eye(4)), table.weight[1:])
     torch.testing.assert_close(one_hot.q(one_hot.weights, torch.eye(4)), linear.weight.T)
     assert by_key.q(by_key.weights, torch.tensor([[0.5, 0.25, 0, 1]])).tolist() == [[1.5, 1.25]]
+
+
+def test_modules_that_differ_only_far_from_zero_are_different_architectures():
+    first, same, other = vt.Sources.from_modules(
+        [Functional(500.0), Functional(500.0), Functional(600.0)], VECTORS
+    )
+
+    assert first.q == same.q != other.q
 
 
 def test_loading_asks_for_a_module_by_name_and_takes_weights_and_buffers_from_the_file(tmp_path):

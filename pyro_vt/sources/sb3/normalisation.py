@@ -17,7 +17,7 @@ from gymnasium import spaces as gs
 
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.models import Standardised
-from pyro_vt.sources.sb3.archive import DAMAGE, Archive
+from pyro_vt.sources.sb3.archive import DAMAGE, LARGEST_MEMBER, Archive
 
 UNIT_SIZE = (0.55, 2.0)
 """The sizes of input, as Adam's moments show them, that pass for normalised."""
@@ -58,6 +58,8 @@ def _input_sizes(archive: Archive) -> Array | None:
     try:
         state = archive.tensors("policy.optimizer.pth")["state"]
         matrix, bias = state[0]["exp_avg_sq"], state[1]["exp_avg_sq"]
+        if 4 * matrix.numel() > LARGEST_MEMBER or 4 * bias.numel() > LARGEST_MEMBER:
+            return None
         sizes = (matrix.sum(0) / bias.sum()).sqrt().numpy()
     except (ValueError, *DAMAGE):
         return None
