@@ -168,6 +168,7 @@ class ForeignGuide:
         """Estimate each site's quantiles from fixed draws, shape ``(quantiles, *shape)``."""
         ranks = [round(level * (SUMMARY_DRAWS - 1)) for level in quantiles]
         drawn = self.draws(SUMMARY_DRAWS, self._fixed_generator())
+        assert drawn.result is not None
         return {name: x.sort(0).values[ranks] for name, x in (drawn.sites | {SITE: drawn.result}).items()}
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from pyro_vt.core.storage import FORMAT_VERSION
 from pyro_vt.guides import SITE
 from pyro_vt.inference.particles import Draws
 from pyro_vt.inspection.belief import Belief, weights_of
-from pyro_vt.models import MLP, QFunction
+from pyro_vt.models import MLP, CorrectedQ, QFunction
 
 if TYPE_CHECKING:
     from pyro_vt.agents.agent import Agent
@@ -26,8 +26,6 @@ DEFAULT_STATES = 8
 DEFAULT_TRANSITIONS = 200
 MOST_NUMBERS = 15_000_000
 """By default, the draws of one group hold no more weights than this."""
-NAMED_AXES = {("trust", 1): ("base",), ("correction", 2): ("action", "feature")}
-"""The axes of ``fvt``'s blocks, by their name and number."""
 
 
 def to_arviz(
@@ -72,10 +70,8 @@ def chosen_states(agent: "Agent", obs: Any) -> Array:
 def block_dimensions(q: QFunction) -> dict[str, tuple[str, ...]]:
     """Name the axes of each block of weights. Layers that meet share the name of their units."""
     if not isinstance(q, MLP):
-        return {
-            name: NAMED_AXES.get((name, len(shape)), _numbered(name, len(shape)))
-            for name, shape in q.blocks.items()
-        }
+        named = {"trust": ("base",), "correction": ("action", "feature")} if isinstance(q, CorrectedQ) else {}
+        return {name: named.get(name, _numbered(name, len(shape))) for name, shape in q.blocks.items()}
     sides = ["feature", *(f"layer{layer}_unit" for layer in range(len(q.hidden))), "action"]
     layers = {name: int(name.partition("_")[0].removeprefix("layer")) for name in q.blocks}
     return {name: (sides[layer + 1], sides[layer])[: len(q.blocks[name])] for name, layer in layers.items()}
@@ -95,7 +91,7 @@ def variables(agent: "Agent", belief: Belief, draws: Draws, states: Array, chain
     q, weights = belief.model.q, weights_of(draws)
     blocks = weights.split([math.prod(shape) for shape in q.blocks.values()], dim=-1)
     found = {
-        name: (axes, block.reshape(-1, *q.blocks[name]))
+        name + "_weight" * (name == "q"): (axes, block.reshape(-1, *q.blocks[name]))
         for (name, axes), block in zip(block_dimensions(q).items(), blocks, strict=True)
     }
     found["q"] = (

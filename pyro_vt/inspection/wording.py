@@ -80,7 +80,7 @@ def guide_finding(figures: Mapping[str, float], skipped: str, psi: float, sample
         verdict = (
             "has about the right width" if not flagged else "is too narrow" if width < 1 else "is too wide"
         )
-        sentences = [f"The guide {verdict}: {width:.2g} times what the posterior's curvature calls for."]
+        sentences = [f"The guide {verdict}: {width:.2f} times what the posterior's curvature calls for."]
         if flagged:
             sentences.append("More updates, or larger steps on its covariance, would bring it nearer.")
     if (khat := figures.get("khat")) is None:

@@ -4,6 +4,7 @@ import logging
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
 from pydantic import Field
@@ -33,6 +34,7 @@ LARGEST_CHOLESKY = 2_000
 PRIORS = ("gaussian", "mixture")
 
 logger = logging.getLogger(__name__)
+_announced: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class VariationalSettings(QSettings):
@@ -104,7 +106,9 @@ class VariationalLearner(PosteriorLearner):
     @classmethod
     def build(cls, setup: Setup, settings: Any) -> BatchLearner:
         learner = super().build(setup, settings)
-        if reason := getattr(learner, "learners", [learner])[0].sampled:  # type: ignore[union-attr]
+        first: Any = getattr(learner, "learners", [learner])[0]
+        if (reason := first.sampled) and id(settings) not in _announced:
+            _announced[id(settings)] = settings  # An experiment builds many learners from the same ones.
             logger.warning("Using sampled SVI (Trace_ELBO and Adam), which is slower: %s.", reason)
         return learner
 

@@ -87,12 +87,13 @@ def policy_map(
     ax: Axes | None = None,
 ) -> Axes:
     """Draw the greedy action: arrows in Rooms and Maze, and colours elsewhere. See `value_map`."""
-    on_floor = agent.env is not None and isinstance(agent.env.unwrapped, Rooms | Maze)
-    grid = plane(agent, dims, at, limits, (20 if on_floor else 60) if cells is None else cells)
+    # Arrows need room, and with these counts the walls fall between them.
+    usual = {Rooms: 18, Maze: 20}.get(type(agent.env and agent.env.unwrapped), 60)
+    grid = plane(agent, dims, at, limits, usual if cells is None else cells)
     greedy, ax = _values(agent, grid).argmax(-1), axes(ax, SIZE)
     colours = np.array(distinct_colours(agent.spaces.actions))
     names = [str(agent.spaces.first_action + index) for index in range(len(colours))]
-    arrows = {
+    arrows: dict[str, Any] = {
         "pivot": "middle",
         "angles": "xy",
         "width": 0.007,

@@ -42,15 +42,19 @@ def projection(agent: "Agent", *, space: str | None = None, obs: Any = None, ax:
     prior, posterior, sources = (points @ basis - centre @ basis for points in (prior, posterior, sources))
     ax = axes(ax)
     marks = {
-        "prior": ax.scatter(*prior.T, s=70, color=PALETTE[5], alpha=0.3, linewidths=0),
-        "sources": ax.scatter(*sources.T, s=22, color="black", marker="x", linewidths=1.2, zorder=3),
-        "posterior": ax.scatter(*posterior.T, s=18, color=PALETTE[1], alpha=0.6, linewidths=0),
+        "prior": ax.scatter(prior[:, 0], prior[:, 1], s=70, color=PALETTE[5], alpha=0.3, linewidths=0),
+        "sources": ax.scatter(
+            sources[:, 0], sources[:, 1], s=22, color="black", marker="x", linewidths=1.2, zorder=3
+        ),
+        "posterior": ax.scatter(
+            posterior[:, 0], posterior[:, 1], s=18, color=PALETTE[1], alpha=0.6, linewidths=0
+        ),
     }
     # The most trusted get marks of their own, since names beside the points would collide.
     for name, marker in zip(list(agent.trust())[:NAMED_SOURCES], "os^", strict=False):
-        place = sources[agent.sources.names.index(name)]
+        x, y = sources[agent.sources.names.index(name)]
         marks[as_text(name) + " "] = ax.scatter(
-            *place, s=130, marker=marker, facecolors="none", edgecolors="black"
+            x, y, s=130, marker=marker, facecolors="none", edgecolors="black"
         )
     legend_beside(ax, marks)
     title = "Weights" if space == "weights" else "Q-values"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
+import numpy as np
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -31,12 +32,15 @@ class Rollout(FuncAnimation):
         self.ax = ax or Figure(figsize=(width / 100, height / 100), dpi=100).add_axes((0, 0, 1, 1))
         self.ax.set_axis_off()
         image = self.ax.imshow(frames[0])
-        super().__init__(self.ax.figure.figure, image.set_data, frames, interval=1000 / fps)  # type: ignore[arg-type]
+        super().__init__(self.ax.figure.figure, image.set_data, frames, interval=1000 / fps)
         self._draw_was_started = True  # Showing it as a GIF is no reason to warn that it never ran.
 
     def _repr_html_(self) -> str:
+        # With one palette for all, a GIF stores only what changes between frames.
+        some = np.concatenate(self.frames[:: len(self.frames) // 4 + 1])
+        palette = Image.fromarray(some).quantize(128, Image.Quantize.FASTOCTREE)
         first, *rest = (
-            Image.fromarray(frame).quantize(64, Image.Quantize.FASTOCTREE) for frame in self.frames
+            Image.fromarray(x).quantize(palette=palette, dither=Image.Dither.NONE) for x in self.frames
         )
         with io.BytesIO() as file:
             first.save(

@@ -36,7 +36,7 @@ def distinct_colours(count: int) -> list[str]:
 
 def legend_beside(ax: Axes, entries: Mapping[str, Any], title: str | None = None) -> None:
     """Put a legend to the right of the axes, where it covers nothing."""
-    place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + len(entries) // 16}
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + len(entries) // 16}
     ax.legend(entries.values(), entries.keys(), title=title, frameon=False, **place)
 
 

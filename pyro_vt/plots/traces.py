@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
@@ -84,7 +85,9 @@ def elbo(subject: Any, *, method: str | None = None, ax: Axes | None = None) -> 
     if (smooth > 0).all(axis=None):
         ax.set_yscale("log")
     else:
-        ax.set_yscale("symlog", linthresh=max(smooth.abs().max(axis=None) * 1e-3, 1))
+        ax.set_yscale(
+            "symlog", linthresh=10 ** max(round(np.log10(np.abs(smooth.to_numpy()).max() + 1)) - 3, 0)
+        )
     legend_beside(ax, lines)
     ax.set(xlabel="Environment steps", ylabel="Cost (nats)", xlim=(0, None))
     return ax

@@ -89,6 +89,25 @@ def test_further_sites_reach_arviz(problem):
         np.testing.assert_allclose(group["variance"], scale**2)
 
 
+def test_a_module_keeps_its_own_parameter_names(problem):
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.q = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.tensor(3.0))
+
+        def forward(self, obs):
+            return self.head(obs.sin()) * self.q
+
+    sources = vt.Sources.from_modules(Gated(), problem.sources.spaces)
+
+    posterior = vt.Agent(sources.spaces, sources, method="gvt", seed=0).to_arviz(draws=9).posterior
+
+    assert set(posterior.data_vars) == {"head.weight", "head.bias", "q_weight", "q"}
+    np.testing.assert_allclose(
+        posterior["q"][0, :, 0], (posterior["head.bias"] * posterior["q_weight"])[0], rtol=1e-5
+    )
+
+
 def test_a_method_without_a_posterior_says_which_have_one(problem):
     with pytest.raises(ValueError, match="keeps no posterior"):
         vt.Agent(problem.sources.spaces, method="ddqn").to_arviz()

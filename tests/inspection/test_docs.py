@@ -33,3 +33,13 @@ def test_the_comparison_of_guides_runs():
     results = vt.run(tomllib.loads(config), runs=1, steps=2)
 
     assert list(results.diagnostics.method) == ["cholesky", "rank-4", "stock"]
+
+
+def test_the_example_of_inspection_runs(capsys):
+    (block,) = blocks("inspection.md", "python")
+    names = {}
+
+    exec(block, names)
+
+    assert "Residuals" in capsys.readouterr().out
+    assert names["data"].posterior["q"].shape == (1, 1000, 1, 4)
