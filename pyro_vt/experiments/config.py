@@ -80,7 +80,8 @@ class Experiment:
         if "family" not in config:
             raise ValueError('An experiment needs a family, such as family = "rooms".')
         family = as_family(config.pop("family"))
-        methods, shared = config.pop("methods", None) or family.methods, table(config.pop("settings", {}), "settings")
+        methods = config.pop("methods", None) or family.methods
+        shared = table(config.pop("settings", {}), "settings")
         plan = Plan.parse({"steps": family.steps, **config}, "experiment key")
         if plan.eval_every and plan.steps > MOST_EVALUATIONS * plan.eval_every:
             raise ValueError(f"eval_every asks for more than the limit of {MOST_EVALUATIONS:,} evaluations.")
@@ -134,7 +135,8 @@ def override(config: dict[str, Any], assignment: str) -> None:
         config["family"] = family_table(config.get("family", {}))
     elif parents[:1] == ["methods"]:
         shared = table(config.get("settings", {}), "settings")
-        config["methods"] = labelled(config.get("methods") or default_methods(shared))
+        listed = config.get("methods") or family_table(config.get("family", {})).get("methods")
+        config["methods"] = labelled(listed or default_methods(shared))
         if len(parents) > 1:
             require_known(parents[1], config["methods"], "label")
     for parent in parents:

@@ -54,6 +54,7 @@ class Family:
         source_tasks: Like `tasks`, for the sources that `training` makes. By default `tasks`.
         training: How to train sources: ``steps``, ``count`` and the other keys of
             `pyro_vt.experiments.solve.Budget`, and any option of `Sources.train`.
+        methods: The methods to compare when an experiment names none.
         settings: Settings by method. A heading may name several methods, separated by spaces.
         gamma: The discount.
         steps: The length of a run, unless the experiment says otherwise.
@@ -70,6 +71,7 @@ class Family:
     sources_per_run: int | None = None
     source_tasks: Tasks | None = None
     training: Mapping[str, Any] = field(default_factory=dict)
+    methods: Sequence[str] = ()
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     gamma: float = 0.99
     steps: int = 10_000

@@ -16,8 +16,8 @@ JOBS = range(2 * track.PARTS)
 class FirstComeFirstServed(BatchLearner):
     """Does the oldest job that can be done, by the shortest route.
 
-    It sees what the learners see. A job is as old as the time for which its stock flag or pick-up buffer
-    has been filled.
+    It sees what the learners see. An assembly joins the queue when it appears in its pick-up buffer. Stock
+    counts are hidden, so raw parts are as old as the time for which their type has been in stock.
     """
 
     parts = ("queue", "job")
@@ -34,13 +34,16 @@ class FirstComeFirstServed(BatchLearner):
 
     def act(self, obs: Array, allowed: Array | None) -> Array:
         state = obs[0].astype(int).tolist()
-        self.queue = [job for job in dict.fromkeys([*self.queue, *JOBS]) if _is_waiting(job, state)]
+        self.queue = [job for job in self.queue if _waiting(job, state)]
+        self.queue += [job for job in JOBS for _ in range(_waiting(job, state) - self.queue.count(job))]
         if self.job is None or not _is_possible(self.job, state):
             possible = [job for job in [*self.queue, *JOBS] if _is_possible(job, state)]
             self.job = self._pick(possible, state[0]) if possible else None
         action = track.IDLE if self.job is None else _next_action(self.job, state)
         if allowed is not None and not allowed[0, action]:
             return allowed.argmax(1)
+        if track.PICK <= action < track.UNLOAD:
+            self.queue.remove(track.PARTS + action - track.PICK)
         if action > track.RIGHT:  # Whatever was handled, the job is done or its load now names it.
             self.job = None
         return np.array([action])
@@ -86,9 +89,9 @@ class NearbyFirst(FirstComeFirstServed):
         return (nearby or possible)[0]
 
 
-def _is_waiting(job: int, state: list[int]) -> bool:
+def _waiting(job: int, state: list[int]) -> int:
     collects, part = divmod(job, track.PARTS)
-    return state[(track.PICK_UP if collects else track.IN_STOCK) + part] > 0
+    return state[(track.PICK_UP if collects else track.IN_STOCK) + part]
 
 
 def _is_possible(job: int, state: list[int]) -> bool:

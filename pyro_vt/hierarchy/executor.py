@@ -87,8 +87,14 @@ class Executor:
             call.steps += 1
             if len(call.visits) > MOST_VISITS:
                 del call.visits[0]
-        own, _, _ = self.values.options(calls[-1].caller, here)[calls[-1].child]
+        own, completion, _ = self.values.options(calls[-1].caller, here)[calls[-1].child]
         self.tables.update(own, reward - self.rule.step_cost * duration)
+        if (
+            first == len(calls) - 1
+            and not terminated
+            and survivor.key(here.state) == survivor.key(there.state)
+        ):
+            self.tables.stays[completion] += 1
 
         # A subtask that was cut short by the end of one above it teaches nothing.
         for level in range(len(calls) - 1, first, -1):

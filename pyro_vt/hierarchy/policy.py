@@ -7,9 +7,16 @@ from pyro_vt.hierarchy.values import Node, Situation, Values
 RARELY = 0.1
 """Without a stack, a child tried less than this share as often as a sibling is passed over."""
 
+PROOF = 1_000
+"""An action that has never changed anything is passed over until it has been tried this often."""
+
 
 class GreedyPolicy:
-    """Calls the best child among those that were tried, since an untried one's zero is no estimate.
+    """Calls the best child among those whose values can be believed.
+
+    In a rarely visited state values are still sinking from their initial zero, and any child may be on top.
+    A learner is soon put right, but a fixed policy would repeat a useless action for ever. So actions that
+    have only ever left the subtask where it was come last, after the children that were never tried.
 
     Args:
         values: The values to follow. They are read as they stand at each call, and never changed.
@@ -46,12 +53,13 @@ class GreedyPolicy:
 
     def choose(self, node: Node, here: Situation, share: float = 0.0) -> tuple[Node, bool]:
         """Return the best of the children tried more than `share` times as often as any other."""
-        q, counts = self.values.q(node, here), self.values.tables.counts
+        q, counts, stays = self.values.q(node, here), self.values.tables.counts, self.values.tables.stays
         options = here.options[node]
         least = share * max(counts[completion] for _, completion, _ in options.values())
 
-        def rank(child: Node) -> tuple[bool, bool, float]:
+        def rank(child: Node) -> tuple[bool, bool, bool, float]:
             own, completion, _ = options[child]
-            return counts[completion] > least, child.action is None or counts[own] > 0, q[child]
+            futile = 0 < stays[completion] == counts[completion] < PROOF
+            return not futile, counts[completion] > least, child.action is None or counts[own] > 0, q[child]
 
         return max(q, key=rank), True

@@ -103,12 +103,19 @@ def pooled(sources: Sequence[State]) -> Tables:
         own = Tables(state["alpha"])
         own.load_state_dict(state)
         records += [
-            (index, entries.setdefault((name, key), len(entries)), own.values[at], own.counts[at], own.alpha)
+            (
+                index,
+                entries.setdefault((name, key), len(entries)),
+                own.values[at],
+                own.counts[at],
+                own.stays[at],
+                own.alpha,
+            )
             for name, table in own.entries.items()
             for key, at in table.items()
             if own.counts[at]
         ]
-    source, entry, value, count, alpha = map(np.array, zip(*records, strict=True))
+    source, entry, value, count, stays, alpha = map(np.array, zip(*records, strict=True))
     weight = 1 - (1 - alpha) ** count  # The share of an entry that is no longer its initial zero.
     table_of = _numbered([name for name, _ in entries])
     row_of = _numbered([(name.part, name.caller or name.child, key) for name, key in entries])
@@ -127,11 +134,13 @@ def pooled(sources: Sequence[State]) -> Tables:
     of_table = sums(table_of[entry], squares) / np.maximum(sums(table_of[entry], freedom), 1e-9)
     variance = (sums(entry, squares) + of_table[table_of]) / (sums(entry, freedom) + 1)
     counts = np.ceil(np.bincount(entry, count) / len(sources)).astype(int)
+    futile = np.bincount(entry, count - stays) == 0
 
     tables = Tables(sources[0]["alpha"])
     for at, (name, key) in enumerate(entries):
         tables.add(name, key, float(mean[at]), float(variance[at]), int(counts[at]))
         tables.new_variances[name] = float(of_table[table_of[at]])
+    tables.stays[1:] = (counts * futile).tolist()
     return tables
 
 

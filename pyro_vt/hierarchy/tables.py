@@ -10,7 +10,7 @@ Key = tuple[int, ...]
 ZERO = 0
 """An entry that belongs to no table and is always zero."""
 
-_COLUMNS = ("values", "variances", "counts")
+_COLUMNS = ("values", "variances", "counts", "stays")
 
 
 class TableName(NamedTuple):
@@ -38,6 +38,7 @@ class Tables:
         entries: For each table, the entry of each key.
         values: The estimate in each entry.
         counts: How often each entry has been updated.
+        stays: For a ``C`` entry, how many of those times its child left the caller's variables unchanged.
         variances: The doubt about each entry, which only a prior gives it. An update is a Kalman step with
             the gain `alpha`, and so leaves ``1 - alpha`` of it.
         total: The sum of `values`.
@@ -49,6 +50,7 @@ class Tables:
         self.entries: dict[TableName, dict[Key, int]] = {}
         self.values = [0.0]
         self.counts = [0]
+        self.stays = [0]
         self.variances = [0.0]
         self.total = 0.0
         self.new_variances: dict[TableName, float] = {}
@@ -72,6 +74,7 @@ class Tables:
         self.values.append(value)
         self.variances.append(variance)
         self.counts.append(count)
+        self.stays.append(0)
         self.total += value
         return entry
 

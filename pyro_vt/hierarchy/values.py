@@ -29,7 +29,7 @@ class Node:
         task: What was declared.
         action: The action, or None for a subtask.
         looks_ahead: Whether its ``E`` tables learn what follows its end.
-        key: Gives a state's key in an action's ``V`` table.
+        key: Gives a state's values of its variables, which are the key in an action's ``V`` table.
         children: For each child's name, its node and the function that gives keys in its ``C`` and ``E``.
     """
 
