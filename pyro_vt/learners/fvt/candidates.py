@@ -17,11 +17,12 @@ HEAD_START = 1.0
 """Log odds for the sources as they are, against their correction, before any experience."""
 
 
-def agreement(values: Array) -> Array:
+def agreement(values: Array, weights: Array) -> Array:
     """Average, over states, the cosine between two bases' preferences among actions.
 
     Args:
         values: Shape ``(states, bases, actions)``.
+        weights: Of the states.
 
     Returns:
         Shape ``(bases, bases)``, with a unit diagonal.
@@ -31,8 +32,9 @@ def agreement(values: Array) -> Array:
     lengths = np.linalg.norm(preferences, axis=-1, keepdims=True) + 1e-5 * np.abs(values).max(
         -1, keepdims=True
     )
+    preferences *= np.sqrt(weights / weights.sum())[:, None, None]
     flat = (preferences / (lengths + 1e-30)).transpose(1, 0, 2).reshape(values.shape[1], -1).astype(float)
-    cosines = flat @ flat.T / len(values)
+    cosines = flat @ flat.T
     np.fill_diagonal(cosines, 1)
     return cosines
 

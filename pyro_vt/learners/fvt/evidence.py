@@ -41,7 +41,7 @@ class Record:
 
     def add(self, trust: Array, trial: Trial, step: int) -> None:
         """Note a trial that ended at `step`, under a candidate's coefficients."""
-        row = np.concatenate([trust, trial.surplus, trial.variance, [trial.flawless, step]])
+        row = np.concatenate([trust, trial.surplus, trial.variance, [trial.kept, step]])
         self._rows = np.vstack([self._rows[1 - MOST_TRIALS :], row])
 
     def evidence(self, trusts: Array, cosines: Array, judges: Array, step: int) -> Array:
@@ -59,25 +59,27 @@ class Record:
         """
         if not len(self._rows):
             return np.zeros(len(trusts))
-        tried, surplus, variance, flawless, ended = np.split(self._rows, self._widths, axis=1)
+        tried, surplus, variance, kept, ended = np.split(self._rows, self._widths, axis=1)
         surplus, variance = surplus @ judges, variance @ judges + 1e-30
         # A correction keeps learning, so its early trials say less and less about it.
         age = np.where(tried[:, -1] > 0, np.sqrt(ended[:, 0] / step), 1)
         weights, own = (_likeness(each, tried, cosines) * age for each in (trusts, tried))
 
         scatter = surplus - own @ surplus / own.sum(1)
-        noise = (np.median(variance) / 4 + scatter @ scatter) / (0.5 + (1 - own.diagonal() / own.sum(1)).sum())
+        noise = (np.median(variance) / 4 + scatter @ scatter) / (
+            0.5 + (1 - own.diagonal() / own.sum(1)).sum()
+        )
         count = weights.sum(1) + 1e-9
         mean = weights @ surplus / count
         best = (mean - np.sqrt(noise / count)).argmax()
         lag = np.maximum(mean[best] - mean, 0)
         outdone = TAIL * np.log1p(lag**2 / (2 * TAIL * noise * (1 / count + 1 / count[best])))
 
-        kept = np.where(flawless[:, 0] > 0, 1, np.clip(1.3 + surplus / np.sqrt(variance), 0, 1))
-        broken = -BROKEN_PROMISE * np.log((weights @ kept + 0.1) / (count + 0.1))
+        kept = weights @ kept[:, 0]
+        broken = -BROKEN_PROMISE * np.log((kept + 0.1) / (count + 0.1))
         # Where no correction does better, the promise was probably too high.
         broken /= np.where(lag > 0, 1, 1 + tried[:, -1].sum() / 8)
-        return (np.minimum(weights @ kept, 1) - broken) * (trusts[:, -1] == 0) - outdone
+        return (np.minimum(kept, 1) - broken) * (trusts[:, -1] == 0) - outdone
 
     def state_dict(self) -> State:
         """Return the trials."""

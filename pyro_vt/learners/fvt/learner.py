@@ -217,12 +217,15 @@ class FVTLearner(PosteriorLearner):
         for piece in np.array_split(positions, -(-len(positions) // SAMPLE)):
             window.rewrite(piece, self._recomputed(piece))
         self.optim.refit()
-        bases = self.q.inputs(obs)[0]
+        bases, features = self.q.inputs(obs)
+        novelty = 1 / (features @ features.mT).clamp_min(0).pow(4).sum(-1).clamp_min(0.1)
         model.gap = _action_gap(bases)
         latest = self.replay.at(positions[None, -LONGEST_WAIT:] % self.replay.capacity)
         assert latest.duration is not None
         model.gain = latest.reward.sum(-1) / latest.duration.sum(-1)
-        self.chooser.regroup(bases[:, :, :-1].cpu().numpy(), model.gap.cpu().numpy(), afresh=afresh)
+        self.chooser.regroup(
+            *(x.cpu().numpy() for x in (bases[:, :, :-1], novelty, model.gap)), afresh=afresh
+        )
         self._renew_prior()
 
     def _renew_prior(self) -> None:

@@ -13,9 +13,10 @@ from pyro_vt.core.learner import Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 
-SHORTEST = 16
+STALLED = 10
+"""Uncorrected sources are stopped after this many steps with no reward and no new high in their values."""
 BEHIND = 2.0
-"""A trial this many standard deviations behind its promise is stopped early."""
+"""A trial this many standard deviations behind its promise is stopped early, once it is long."""
 
 
 class Trial(NamedTuple):
@@ -24,18 +25,29 @@ class Trial(NamedTuple):
     Attributes:
         surplus: Shape ``(bases,)``. An unfinished episode's is extended to an unending one.
         variance: How far its TD errors alone would make `surplus` vary.
-        flawless: It earned the best reward ever seen at every step, so no promise could be fairer.
+        kept: From 0 to 1, how well it kept the promise of the values believed at the time.
     """
 
     surplus: Array
     variance: Array
-    flawless: bool
+    kept: float
 
 
 class Trials:
     """The trial in progress in each run. Arrays have a leading ``runs`` axis."""
 
-    _FIELDS = ("length", "surplus", "variance", "least", "most", "best", "followed", "whole", "value")
+    _FIELDS = (
+        "length",
+        "surplus",
+        "variance",
+        "least",
+        "best",
+        "peak",
+        "stuck",
+        "followed",
+        "whole",
+        "value",
+    )
 
     def __init__(self, runs: int, bases: int, gamma: float) -> None:
         self.gamma = gamma
@@ -43,7 +55,7 @@ class Trials:
         self.length, self.followed = np.zeros(runs, int), np.zeros(runs, int)
         self.surplus, self.variance = np.zeros((runs, bases)), np.zeros((runs, bases))
         self.least, self.best = np.full(runs, np.inf), np.full(runs, -np.inf)
-        self.most = self.best.copy()  # `least` and `most` are this trial's rewards; `best` is of all time.
+        self.peak, self.stuck = np.full(runs, -np.inf), np.zeros(runs, int)  # Highest value, and steps since.
         self.whole = np.ones(runs, bool)  # The trial began with its episode.
         self.value = np.full((runs, bases), np.nan)  # Of the state reached, over its allowed actions.
 
@@ -67,34 +79,37 @@ class Trials:
         self.variance += error * error
         self.length += 1
         self.followed += followed
-        self.least, self.most = np.minimum(self.least, steps.reward), np.maximum(self.most, steps.reward)
-        self.best = np.maximum(self.best, steps.reward)
+        self.least, self.best = np.minimum(self.least, steps.reward), np.maximum(self.best, steps.reward)
         over = steps.terminated | steps.truncated
         self.value = np.where(over[:, None], np.nan, next_value)
 
-        flawless = (self.least >= self.best) & (self.best > 0) & ~steps.terminated
-        behind = (self.surplus * judges).sum(1) < -BEHIND * np.sqrt((self.variance * judges).sum(1))
-        # Values that are merely biased also fall behind, so a trial is stopped early only if it is
-        # earning nothing at all and has no correction to get it moving.
-        stalled = ~corrected & (self.least == 0) & (self.most == 0)
-        behind &= ~flawless & (self.length >= np.where(stalled, SHORTEST, 1.5 * self.horizon))
+        promised = (next_value * judges).sum(1)
+        self.stuck = np.where((promised > self.peak) | (steps.reward != 0), 0, self.stuck + 1)
+        self.peak = np.where(self.stuck > 0, self.peak, promised + 1e-3 * np.abs(promised))
+
+        lead = (self.surplus * judges).sum(1) / np.sqrt((self.variance * judges).sum(1) + 1e-30)
+        # No promise can fairly ask for more than the best reward ever seen, at every step.
+        lead[(self.least >= self.best) & (self.best > 0) & ~steps.terminated] = 0
+        stalled = ~corrected & (self.stuck >= STALLED) & (lead < 0) & (promised > 0)
+        behind = stalled | ((lead < -BEHIND) & (self.length >= 1.5 * self.horizon))
         ended: dict[int, Trial | None] = {}
         for run in np.flatnonzero(over | behind | (self.length >= 2.5 * self.horizon)).tolist():
             length, terminated, ended[run] = self.length[run], steps.terminated[run], None
             # The tail of an episode owes its success to the trial before, but a failure is its own.
-            telling = self.whole[run] or length >= self.horizon or behind[run]
-            telling |= terminated and self.surplus[run] @ judges[run] < 0
+            telling = (
+                self.whole[run] or length >= self.horizon or behind[run] or (terminated and lead[run] < 0)
+            )
             if telling and 2 * self.followed[run] > length:
                 scale = 1.0 if terminated else 1 / (1 - min(self.gamma, 0.99) ** length)
-                surplus, variance = self.surplus[run] * scale, self.variance[run] * scale**2
-                ended[run] = Trial(surplus, variance, bool(flawless[run]))
+                kept = 0.0 if stalled[run] else min(max(1.3 + lead[run], 0), 1)
+                ended[run] = Trial(self.surplus[run] * scale, self.variance[run] * scale**2, kept)
             self.restart(run, with_episode=bool(over[run]))
         return ended
 
     def restart(self, run: int, *, with_episode: bool) -> None:
         """Begin a run's next trial, dropping the one in progress."""
         self.length[run] = self.followed[run] = self.surplus[run] = self.variance[run] = 0
-        self.least[run], self.most[run], self.whole[run] = np.inf, -np.inf, with_episode
+        self.least[run], self.peak[run], self.whole[run] = np.inf, -np.inf, with_episode
         if with_episode:
             self.value[run] = np.nan
 

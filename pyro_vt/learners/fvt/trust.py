@@ -103,14 +103,15 @@ class Trust:
         returns = self.records[run].evidence(trusts, self.cosines[run], self.judges[run], self.count)
         self.evidence[run] = fit + self.settings.returns_evidence * returns
 
-    def regroup(self, values: Array, gap: Array, *, afresh: bool) -> None:
+    def regroup(self, values: Array, novelty: Array, gap: Array, *, afresh: bool) -> None:
         """Cluster the sources by their values ``(runs, states, bases, actions)`` at visited states.
 
+        States count by their `novelty` ``(runs, states)``, so that a place where the agent lingered counts once.
         Each run goes on with the candidate nearest to its present one or, if `afresh`, the most probable.
         """
         rows = np.arange(len(values))
         before = self.trusts[rows, self.acting], self.trusts[rows, self.fitted]
-        self.cosines = np.stack([agreement(own) for own in values])
+        self.cosines = np.stack(list(map(agreement, values, novelty)))
         self._list_candidates(values.shape[1])
         # The last coefficient marks a correction, and must outweigh the others.
         weights = np.append(np.ones(values.shape[2]), 10)
