@@ -1,14 +1,17 @@
 """One run of any learner, with no ``runs`` axis in sight."""
 
+import logging
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pyro_vt.agents.checkpoint import Checkpoint
 from pyro_vt.agents.code import with_code, without_code
 from pyro_vt.agents.methods import Method
 from pyro_vt.core.history import History
@@ -16,9 +19,10 @@ from pyro_vt.core.learner import BatchLearner, Setup, Steps
 from pyro_vt.core.loop import LONGEST_EVALUATION, Loop, evaluate
 from pyro_vt.core.monitor import Board, goes_on, reports
 from pyro_vt.core.seeds import Seed
+from pyro_vt.core.signals import Held
 from pyro_vt.core.spaces import Array, Spaces
-from pyro_vt.core.storage import PathLike, State, load_state, save_state
-from pyro_vt.core.world import checked_step, stack_steps
+from pyro_vt.core.storage import PathLike, State, load_state, reading, save_state
+from pyro_vt.core.world import checked_step, described, stack_steps
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,6 +30,8 @@ if TYPE_CHECKING:
     from pyro_vt.logs.transitions import Transitions
 
 Callback = Callable[[dict[str, float]], bool | None]
+
+logger = logging.getLogger(__name__)
 
 
 class BaseAgent:
@@ -59,16 +65,35 @@ class BaseAgent:
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must lie between 0 and 1, got {gamma}.")
         self.spaces = Spaces.of(env)
-        self.env = None if isinstance(env, Spaces) else env
         self.sources = sources
         self.method = method
         self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else operator.index(seed)
+        if self.seed < 0:
+            raise ValueError(f"seed must not be negative, got {seed}.")
         self.gamma = gamma
-        envs = [] if self.env is None else [self.env]
-        setup = Setup(self.spaces, [Seed(self.seed)], [sources], gamma, envs, device)
+        self._seed_given = seed is not None
+        self._envs = [] if isinstance(env, Spaces) else [env]
+        setup = Setup(self.spaces, [Seed(self.seed)], [sources], gamma, self._envs, device)
         self.learner: BatchLearner = Method.named(method).build(setup, settings)
         self._loop = Loop(self.learner, getattr(method, "__name__", str(method)))
         self._learning = False
+        self._paid = 0  # Steps that a checkpoint brought along, and that no call has asked for yet.
+
+    @property
+    def env(self) -> gym.Env[Any, Any] | None:
+        """The environment that `learn` steps. Another with the same spaces can be assigned."""
+        return self._envs[0] if self._envs else None
+
+    @env.setter
+    def env(self, env: gym.Env[Any, Any] | Spaces | None) -> None:
+        self._require_idle("Changing the environment")
+        if env is not None:
+            self.spaces.require_match(Spaces.of(env), "the environment")
+        self._envs[:] = [] if env is None or isinstance(env, Spaces) else [env]
+
+    def _require_idle(self, what: str) -> None:
+        if self._learning:
+            raise ValueError(f"{what} from a callback would disturb the episode that learn is in.")
 
     @property
     def history(self) -> History:
@@ -84,8 +109,10 @@ class BaseAgent:
         """Choose an action, exploring as the method does. `allowed` has a 0 or 1 for each action."""
         packed = self.spaces.pack(obs)
         mask = None if allowed is None else self.spaces.mask(allowed)[None]
-        self._arrive(packed)
-        return int(self.learner.act(packed[None], mask)[0]) + self.spaces.first_action
+        self._require_idle("Calling act")
+        with Held():
+            self._arrive(packed)
+            return int(self.learner.act(packed[None], mask)[0]) + self.spaces.first_action
 
     def observe(
         self,
@@ -118,9 +145,12 @@ class BaseAgent:
             )
         except ValueError as error:
             raise ValueError(f"At step {self.history.steps + 1}: {error}") from None
-        self._arrive(packed)
-        self._loop.observe(stack_steps(self.spaces, packed[None], np.array([index]), [outcome]))
-        self._loop.world.follow(0, outcome)
+        self._require_idle("Calling observe")
+        with Held():
+            self._arrive(packed)
+            self._loop.world.forget()
+            self._loop.observe(stack_steps(self.spaces, packed[None], np.array([index]), [outcome]))
+            self._loop.world.follow(0, outcome)
 
     def _arrive(self, packed: Array) -> None:
         """Start a new episode if `packed` is not where the last transition ended."""
@@ -135,12 +165,22 @@ class BaseAgent:
         """
         if not hasattr(log, "steps"):
             raise TypeError(f"fit takes vt.Transitions.from_frame(...), got a {type(log).__name__}.")
-        self.learner.fit(log.steps(self.spaces))
+        steps = log.steps(self.spaces)
+        with Held():
+            self.learner.fit(steps)
 
     def learn(
-        self, steps: int, *, callback: Callback | None = None, tensorboard: PathLike | None = None
+        self,
+        steps: int,
+        *,
+        callback: Callback | None = None,
+        tensorboard: PathLike | None = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: int | None = None,
     ) -> History:
         """Take `steps` steps in the environment. A second call continues from the first.
+
+        Ctrl-C lets the step in progress finish and be learned from. A second Ctrl-C does not wait.
 
         Args:
             steps: How many.
@@ -148,24 +188,61 @@ class BaseAgent:
                 at an episode's end also ``length``, ``return`` and ``discounted_return``.
                 Returning False stops learning.
             tensorboard: A folder to log the same numbers to. It needs the ``tensorboard`` extra.
+            checkpoint: A file to `save` to at the start, on the way, and however the call ends. If it holds
+                this agent at a later step, the agent goes on from there, and those steps count toward
+                `steps`. So a script that was stopped continues when it is run again.
+            checkpoint_every: Steps between checkpoints. By default they are 30 seconds apart.
         """
+        self._require_idle("Calling learn")
         if self.env is None:
             raise ValueError("This agent has no environment. Drive it with act and observe, or give it one.")
         if operator.index(steps) < 0:
             raise ValueError(f"steps must not be negative, got {steps}.")
-        with ExitStack() as stack:
+        if checkpoint is None and checkpoint_every is not None:
+            raise ValueError("checkpoint_every needs a file: pass checkpoint=path too.")
+        file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_every)
+        if file is not None:
+            self._catch_up(file)
+            steps, self._paid = max(steps - self._paid, 0), max(self._paid - steps, 0)
+            self.save(file.path)  # A path that cannot be written is found before any step is paid for.
+        with Held(termination=file is not None) as signals, ExitStack() as stack:
             watchers = [] if callback is None else [callback]
             if tensorboard is not None:
                 watchers.insert(0, stack.enter_context(closing(Board(tensorboard, self.history.steps))))
 
             def watch(last: Steps) -> bool:
-                (report,) = reports(self._loop, last)
-                return all(goes_on(watcher(report)) for watcher in watchers)
+                if file is not None and file.due(self.history.steps):
+                    self.save(file.path)
+                report = reports(self._loop, last)[0] if watchers else {}
+                going = all(goes_on(watcher(report)) for watcher in watchers)
+                signals.deliver()
+                return going
 
             self._learning = True
-            stack.callback(setattr, self, "_learning", False)
-            self._loop.run(steps, watch if watchers else None)
+            try:
+                self._loop.run(steps, watch)
+            finally:
+                self._learning = False
+                if file is not None and not self._loop.torn:
+                    self.save(file.path)
         return self.history
+
+    def _catch_up(self, file: Checkpoint) -> None:
+        """Become the agent in a checkpoint, if that is this one at a later step."""
+        identity = self._identity()
+        any_seed = not self._seed_given and not self.history.steps
+        if any_seed:
+            del identity["seed"]
+        if (state := file.ahead_of(self.kind, identity, self.history.steps)) is None:
+            return
+        with reading(file.path, self.kind):
+            setup = replace(self.learner.setup, seeds=[Seed(state["seed"])])
+            learner = Method.named(self.method).create(setup, self.learner.settings)
+            loop = Loop(learner, self.history.method, self.history.window)
+            loop.load_state_dict(state["loop"])
+        self._paid += loop.history.steps - self.history.steps
+        self.seed, self.learner, self._loop = state["seed"], learner, loop
+        logger.warning("Continuing from step %d, which %s holds.", self.history.steps, file.path)
 
     def predict(self, obs: Any, allowed: ArrayLike | None = None) -> Any:
         """Return the greedy action, or an array of them for observations with leading axes."""
@@ -183,22 +260,31 @@ class BaseAgent:
     ) -> "pd.DataFrame":
         """Run the greedy policy on another environment, one row per episode. The agent is unchanged."""
         self.spaces.require_match(Spaces.of(env), "the evaluation environment")
+        if operator.index(episodes) < 1 or operator.index(max_steps) < 1:
+            raise ValueError(f"episodes and max_steps must be at least 1, got {episodes} and {max_steps}.")
+        if self.env is not None and env.unwrapped is self.env.unwrapped:
+            self._require_idle("Evaluating on the agent's own environment")
+            self._loop.world.forget()
         return evaluate(self.learner, [env], episodes, label=self.history.method, max_steps=max_steps)
 
     def save(self, path: PathLike) -> None:
         """Write the whole agent to one file, atomically."""
         if self._learning:
             self._loop.world.pause()
-        state = {
+        with Held():
+            save_state(path, self.kind, self._identity() | {"loop": self._loop.state_dict()})
+
+    def _identity(self) -> State:
+        """Describe what the agent was built from."""
+        return {
             "method": without_code(self.method),
             "seed": self.seed,
             "gamma": self.gamma,
             "spaces": self.spaces.state_dict(),
             "settings": without_code(self.settings),
-            "sources": None if self.sources is None else self._sources_state(),
-            "loop": self._loop.state_dict(),
+            "sources": None if self.sources is None else self.sources.state_dict(),
+            "environment": None if self.env is None else described(self.env),
         }
-        save_state(path, self.kind, state)
 
     @classmethod
     def load(
@@ -219,18 +305,16 @@ class BaseAgent:
             **code: Any code of yours that the agent was built from, under the same keywords.
         """
         state = load_state(path, cls.kind)
-        spaces = Spaces.from_state(state["spaces"])
-        if env is not None:
-            spaces.require_match(Spaces.of(env), "the environment")
-        sources = None if state["sources"] is None else cls._load_sources(state["sources"], code)
-        identity = {name: state[name] for name in ("seed", "gamma")}
-        settings = with_code({"method": state["method"], **state["settings"]}, code)
-        agent = cls(spaces if env is None else env, sources=sources, device=device, **identity, **settings)
-        agent._loop.load_state_dict(state["loop"])
+        with reading(path, cls.kind):
+            sources = None if state["sources"] is None else cls._load_sources(state["sources"], code)
+            identity = {name: state[name] for name in ("seed", "gamma")}
+            settings = with_code({"method": state["method"], **state["settings"]}, code)
+            # Features are scaled by the saved bounds, whatever those of `env` are.
+            spaces = Spaces.from_state(state["spaces"])
+            agent = cls(spaces, sources=sources, device=device, **identity, **settings)
+            agent._loop.load_state_dict(state["loop"])
+        agent.env = env
         return agent
-
-    def _sources_state(self) -> State:
-        return self.sources.state_dict()
 
     @classmethod
     def _load_sources(cls, state: Mapping[str, Any], code: dict[str, Any]) -> Any:

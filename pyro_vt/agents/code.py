@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 _CODE = "$code"
 
 
@@ -17,6 +19,8 @@ def without_code(value: Any) -> Any:
         return [without_code(item) for item in value]
     if isinstance(value, str):
         return {_CODE: value.rpartition(":")[2]} if ":" in value else value
+    if isinstance(value, np.generic):
+        return without_code(value.item())
     if value is None or isinstance(value, bool | int | float):
         return value
     named = getattr(value, "func", value)  # A functools.partial goes by the function it wraps.

@@ -1,5 +1,6 @@
 """The record of what happened: episodes, and a thinned trace of the learner's metrics."""
 
+import operator
 from array import array
 from typing import TYPE_CHECKING
 
@@ -123,8 +124,10 @@ class History:
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
+        if operator.index(state["steps"]) < 0 or np.shape(state["open"]) != (len(self.runs), 3):
+            raise ValueError("its history is inconsistent")
         self.steps, self.open = state["steps"], state["open"]
-        self._rows = array("d", state["episodes"].tobytes())
+        self._rows = array("d", state["episodes"].reshape(-1, len(EPISODE_COLUMNS)).tobytes())
         self._metric_every, self._metric_rows = state["metric_every"], dict(state["metrics"])
 
     def _repr_html_(self) -> str:

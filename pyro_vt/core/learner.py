@@ -163,6 +163,8 @@ class BatchLearner(ABC):
             if hasattr(part, "load_state_dict"):
                 part.load_state_dict(state[name])
             elif hasattr(part, "copy_"):
+                if part.shape != state[name].shape or not np.isfinite(state[name]).all():
+                    raise ValueError(f"its {name} must be finite and of shape {tuple(part.shape)}")
                 part.data.copy_(part.new_tensor(state[name]))
             else:
                 setattr(self, name, state[name])

@@ -25,6 +25,9 @@ class Loop:
         learner: The learner; its setup names the environments.
         label: The method's name in the history.
         window: See `History`.
+
+    Attributes:
+        torn: An update was cut short by an exception, so the learner may hold only part of it.
     """
 
     def __init__(self, learner: BatchLearner, label: str, window: int | None = None) -> None:
@@ -33,6 +36,7 @@ class Loop:
         self.world = World(setup.envs, setup.spaces, setup.seeds)
         self.history = History(label, [seed.run for seed in setup.seeds], setup.gamma, window)
         self._chained = [False] * setup.runs  # Whether each run's last transition awaits a successor.
+        self.torn = False
 
     def run(self, steps: int, after_step: Callable[[Steps], bool | None] | None = None) -> None:
         """Take `steps` steps in every run, or stop early when `after_step` returns False."""
@@ -44,7 +48,7 @@ class Loop:
         try:
             for _ in range(steps):
                 transitions = self._step()
-                self.observe(transitions)
+                self._take_in(transitions)
                 if after_step is not None and after_step(transitions) is False:
                     break
         finally:
@@ -54,18 +58,32 @@ class Loop:
         try:
             obs, allowed = self.world.look()
             return self.world.step(obs, self.learner.act(obs, allowed))
-        except Exception as error:
+        except BaseException as error:
+            self._chained = [True] * len(self._chained)  # An action may be waiting for its outcome.
             where = f"At step {self.history.steps + 1}"
             if type(error) is ValueError:
                 raise ValueError(f"{where}: {error}") from error
             error.add_note(where)
             raise
 
+    def _take_in(self, steps: Steps) -> None:
+        try:
+            self.observe(steps)
+        except BaseException as error:
+            if self.torn:
+                self.history.record(steps)  # The step was taken, whatever the learner has made of it.
+                self.world.obs = [None] * len(self.world.obs)
+                self._chained = [True] * len(self._chained)
+                error.add_note(f"In the update after step {self.history.steps}, which is incomplete")
+            raise
+
     def observe(self, steps: Steps) -> None:
         """Learn from, and record, one transition of each run."""
+        self.torn = True
         self.learner.observe(steps)
         self.history.record(steps)
         self._chained = (~(steps.terminated | steps.truncated)).tolist()
+        self.torn = False
         if self.history.wants_metrics and (metrics := self.learner.metrics()):
             self.history.record_metrics(metrics)
 

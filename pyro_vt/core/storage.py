@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +25,7 @@ _ARRAY = "$array"
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only once it is wholly on disk."""
-    path = Path(path)
+    path = Path(path).resolve()  # A link keeps pointing at the file.
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.partial{path.suffix}")
     try:
@@ -32,6 +33,12 @@ def atomic(path: PathLike) -> Iterator[Path]:
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(
+            error.errno, f"Cannot write {path}, which is left as it was: {error.strerror}"
+        ) from error
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -51,33 +58,52 @@ def save_state(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
         arrays[key] = np.asarray(value, order="C")
         return {_ARRAY: key}
 
-    header = {
-        "format": f"pyro-vt {kind}",
-        "version": str(FORMAT_VERSION),
-        "state": json.dumps(state, default=set_aside),
-    }
+    text = json.dumps(state, default=set_aside)
+    header = {"format": f"pyro-vt {kind}", "version": str(FORMAT_VERSION), "crc32": checksum(text, arrays)}
     with atomic(path) as temporary:
-        temporary.write_bytes(safetensors.numpy.save(arrays, header))
+        temporary.write_bytes(safetensors.numpy.save(arrays, header | {"state": text}))
+
+
+def checksum(text: str, arrays: Mapping[str, Array]) -> str:
+    """Return the CRC-32 of `text` and then of the arrays' bytes, in the order of their names."""
+    crc = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        crc = zlib.crc32(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data, crc)
+    return f"{crc:08x}"
 
 
 def load_state(path: PathLike, kind: str) -> State:
     """Read what `save_state` wrote; tensors come back as NumPy arrays."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no {kind} file at {path}.")
+    with reading(path, kind), safetensors.safe_open(os.fspath(path), "numpy") as file:
+        header = file.metadata() or {}
+        if (found := header.get("format")) != f"pyro-vt {kind}":
+            raise ValueError(f"it holds {found or 'tensors from another program'}")
+        require_version(int(header["version"]))
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if "crc32" in header and header["crc32"] != checksum(header["state"], arrays):
+            raise ValueError("it is damaged (its checksum does not match)")
+        return dict(
+            json.loads(header["state"], object_hook=lambda x: arrays[x[_ARRAY]] if _ARRAY in x else x)
+        )
+
+
+@contextmanager
+def reading(path: PathLike, kind: str) -> Iterator[None]:
+    """Turn whatever a file's contents make go wrong into a `ValueError` that names the file."""
     try:
-        with safetensors.safe_open(os.fspath(path), "numpy") as file:
-            header = file.metadata() or {}
-            if (found := header.get("format")) != f"pyro-vt {kind}":
-                raise ValueError(f"it holds {found or 'tensors from another program'}")
-            require_version(int(header["version"]))
-            return json.loads(
-                header["state"], object_hook=lambda x: file.get_tensor(x[_ARRAY]) if _ARRAY in x else x
-            )
-    except (safetensors.SafetensorError, KeyError) as error:
-        cause = f"it is truncated, damaged or in another format ({error})"
+        yield
+    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        raise _unreadable(path, kind, f"it is truncated, damaged or in another format ({error})") from None
     except ValueError as error:
-        cause = str(error)
-    raise ValueError(f"Cannot read {path} as pyro-vt {kind}: {cause}.")
+        raise _unreadable(path, kind, str(error)) from None
+    except (LookupError, TypeError, AttributeError, RuntimeError, AssertionError, ArithmeticError) as error:
+        raise _unreadable(path, kind, f"its contents are inconsistent ({error!r:.200})") from error
+
+
+def _unreadable(path: PathLike, kind: str, cause: str) -> ValueError:
+    return ValueError(f"Cannot read {path} as pyro-vt {kind}: {cause.removesuffix('.')}.")
 
 
 def require_version(version: int) -> None:

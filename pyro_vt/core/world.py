@@ -1,5 +1,6 @@
 """The runs' environments, stepped together, with everything they return checked and copied."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from pyro_vt.core.seeds import Seed
 from pyro_vt.core.spaces import LARGEST, Array, Spaces, layers
 from pyro_vt.core.storage import State
 
+LONGEST_MARKED = 1_024
+"""Longer arrays and lists among an environment's attributes do not count toward its position."""
+
 
 def checked_step(
     spaces: Spaces,
@@ -23,14 +27,16 @@ def checked_step(
     next_allowed: Any,
 ) -> tuple[float, Array, bool, bool, float, Array | None]:
     """Check what followed an action, returning it in the order of `Steps`."""
-    reward = float(reward if isinstance(reward, float | int) else np.asarray(reward).item())
+    try:
+        reward = float(reward if isinstance(reward, float | int) else np.asarray(reward).item())
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"The reward must be one number, got {reward!r:.80}.") from None
     if not abs(reward) <= LARGEST:
         raise ValueError(f"The reward is {reward}.")
     if not 0 < duration < math.inf:
         raise ValueError(f"The duration must be positive and finite, got {duration}.")
-    ended = terminated or (
-        truncated and not np.any(next_allowed)
-    )  # No action follows, so none need be legal.
+    # Where no action follows, none need be legal.
+    ended = terminated or (truncated and not np.any(next_allowed))
     mask = None if next_allowed is None or ended else spaces.mask(next_allowed)
     return reward, spaces.pack(next_obs), bool(terminated), bool(truncated), float(duration), mask
 
@@ -52,6 +58,23 @@ def time_limit(env: gym.Env[Any, Any]) -> int | None:
     """Return the most steps that an episode can last, if a TimeLimit wrapper sets that."""
     limits = [x._max_episode_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit)]
     return min(limits, default=None)
+
+
+def plain_keywords(env: gym.Env[Any, Any]) -> dict[str, Any]:
+    """Return the numbers, strings and lists of them that `gymnasium.make` was given."""
+    keywords = env.spec.kwargs if env.spec else {}
+    return {k: np.asarray(v).tolist() for k, v in keywords.items() if _is_plain(v) and k != "render_mode"}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, str | int | float) for item in value)
+    return isinstance(value, str | int | float | np.number)
+
+
+def described(env: gym.Env[Any, Any]) -> dict[str, Any]:
+    """Say which task an environment is, as far as its registration or its class tells."""
+    return {"name": env.spec.id if env.spec else type(env.unwrapped).__name__, "task": plain_keywords(env)}
 
 
 class World:
@@ -109,6 +132,10 @@ class World:
         """Note where each environment stands, for `resume`."""
         self._marks = [_mark(env) for env in self.envs]
 
+    def forget(self) -> None:
+        """Note that no environment stands where `obs` says, so that `resume` drops their episodes."""
+        self._marks = []
+
     def resume(self) -> None:
         """Drop the episode of each environment that no longer stands where `pause` left it."""
         for run, env in enumerate(self.envs):
@@ -126,8 +153,22 @@ class World:
 
 
 def _mark(env: gym.Env[Any, Any]) -> str:
-    """Describe an environment's position by its random generator and its count of steps."""
-    generator = env.unwrapped._np_random
+    """Digest an environment's position: its random generator, its count of steps and its numeric attributes.
+
+    One that was never seeded makes itself a generator here, so it matches only itself and its copies.
+    """
+    generator = env.unwrapped.np_random.bit_generator.state
     elapsed = [x._elapsed_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit)]
     reset = [x.has_reset for x in layers(env) if isinstance(x, gym.wrappers.OrderEnforcing)]
-    return repr((generator and generator.bit_generator.state, elapsed, reset))
+    numbers = sorted((name, x) for name, value in vars(env.unwrapped).items() if (x := _numbers(value)))
+    return hashlib.sha256(repr((generator, elapsed, reset, numbers)).encode()).hexdigest()[:16]
+
+
+def _numbers(value: Any) -> list[float]:
+    """List the numbers that a value directly holds."""
+    if isinstance(value, np.ndarray):
+        value = value.ravel().tolist() if value.size <= LONGEST_MARKED else ()
+    items = value if isinstance(value, list | tuple) and len(value) <= LONGEST_MARKED else [value]
+    return [
+        x.item() if isinstance(x, np.generic) else x for x in items if isinstance(x, int | float | np.number)
+    ]

@@ -1,5 +1,6 @@
 """What all learners of Q-functions share: a replay, greedy choice, and their beliefs about values."""
 
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -51,6 +52,10 @@ class QLearner(BatchLearner):
 
     def __init__(self, setup: Setup, settings: Any) -> None:
         super().__init__(setup, settings)
+        try:
+            torch.empty(0, device=setup.device)
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"The device {setup.device!r} cannot be used: {error!s:.200}") from None
         for sources in setup.sources:
             if sources is not None:
                 setup.spaces.require_match(sources.spaces, "the sources")
@@ -111,4 +116,7 @@ class TorchStreams:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Move the generators to saved positions."""
         for generator, position in zip(self.generators, state["positions"], strict=True):
-            generator.set_state(torch.tensor(position))
+            if len(position) == len(generator.get_state()):
+                generator.set_state(torch.tensor(position))
+            else:  # Another kind of device has another generator, so the position can only seed it.
+                generator.manual_seed(zlib.crc32(position.tobytes()))

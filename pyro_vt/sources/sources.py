@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pyro_vt import families
 from pyro_vt.core.settings import require_known
 from pyro_vt.core.spaces import Spaces
-from pyro_vt.core.storage import PathLike, State, load_state, save_state
+from pyro_vt.core.storage import PathLike, State, load_state, reading, save_state
 from pyro_vt.models import MissingModuleError, QFunction, rebuild
 
 if TYPE_CHECKING:
@@ -203,7 +203,9 @@ class Sources:
     @classmethod
     def load(cls, path: PathLike, *, modules: Modules = ()) -> "Sources":
         """Read a set from `save`. Any module of yours but a plain network is needed again in `modules`."""
-        return cls.from_state(load_state(path, "sources"), modules)
+        state, modules = load_state(path, "sources"), module_list(modules)
+        with reading(path, "sources"):
+            return cls.from_state(state, modules)
 
     def state_dict(self) -> State:
         """Describe the set in arrays and JSON values."""

@@ -14,7 +14,7 @@ from pyro_vt.core.learner import Setup
 from pyro_vt.core.loop import Loop, evaluate
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.spaces import Spaces
-from pyro_vt.core.world import time_limit
+from pyro_vt.core.world import plain_keywords, time_limit
 from pyro_vt.learners.td import TDLearner
 from pyro_vt.models import MLP
 from pyro_vt.sources.sources import Source, Sources
@@ -104,20 +104,9 @@ def train(
     learner.start_from(best)
     final = scores(2 * eval_episodes)[:, eval_episodes:].mean(-1).tolist()
     names = names or [f"source-{run}" for run in runs]
-    tasks = tasks or [_plain_keywords(env) for env in envs]
+    tasks = tasks or [plain_keywords(env) for env in envs]
     members = [
         Source(name, learner.q, weights.clone(), task, score, origin=f"seed {seed}")
         for name, weights, task, score in zip(names, best.cpu(), tasks, final, strict=True)
     ]
     return Sources(members, spaces, gamma)
-
-
-def _plain_keywords(env: gym.Env[Any, Any]) -> dict[str, Any]:
-    keywords = env.spec.kwargs if env.spec else {}
-    return {k: np.asarray(v).tolist() for k, v in keywords.items() if _is_plain(v) and k != "render_mode"}
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(isinstance(item, str | int | float) for item in value)
-    return isinstance(value, str | int | float | np.number)
