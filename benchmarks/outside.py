@@ -113,7 +113,7 @@ BENCHMARKS = {
 _GREEDY = {"epsilon_start": 0.0, "epsilon_end": 0.0}
 _FROZEN = {"updates": 0, **_GREEDY}
 _GENTLE = {"target": "double", "target_period": 100, "warmup": 1_000, "lr": 3e-5, "updates": 1, **_GREEDY}
-_SCRATCH = {"ddqn": {"warmup": 200, "target_period": 100, "lr": 1e-3, "explore_steps": 2_000}}
+_SCRATCH = {"ddqn": {"warmup": 200, "target_period": 100, "explore_steps": 500, "updates": 2}}
 _ACROBOT = {"gpi mean bandit ft-greedy": _FROZEN, "bandit": {"window": 120, "optimism": 0.0}}
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "frozen-lake": {"gpi": {"updates": 0}, "mean": {"updates": 1}, "bandit": {"commit": 1_000}},

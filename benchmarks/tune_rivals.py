@@ -35,23 +35,22 @@ def grid(methods: str, **axes: Any) -> list[Candidate]:
 
 
 DOUBLE = {"target": "double", "target_period": 100, "warmup": 50}
-MELLOW = {"target": "mellow", "psi": 0.0, "warmup": 50}
-FROZEN = grid("gpi mean bandit", updates=0)
-
-# CANDIDATES
-SPARSE = {"target": "mellow", "psi": 0.0, "warmup": 0}
+SEMI = {"target": "mellow", "psi": 0.0, "warmup": 0}
 RESIDUAL = {"target": "mellow", "psi": 0.5, "warmup": 0}
 GREEDY = {"epsilon_start": 0.0, "epsilon_end": 0.0}
+FROZEN = grid("gpi mean bandit", updates=0)
+
+# The runs and the candidates of each family, in the order tried: later ones refine the leaders.
 CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
     "rooms": (
         20,
         FROZEN
-        + grid("mean", **SPARSE, lr=[3e-4, 1e-3], updates=[1, 4])
-        + grid("mean", target="mellow", warmup=0, psi=[0.5, 1.0], lr=1e-3, updates=[1, 4])
-        + grid("mean", **SPARSE, lr=1e-3, updates=1, epsilon_start=0.0, epsilon_end=0.0)
-        + grid("mean", **SPARSE, lr=1e-3, updates=1, epsilon_start=0.15, epsilon_end=0.1)
+        + grid("mean", **SEMI, lr=[3e-4, 1e-3], updates=[1, 4])
+        + grid("mean", **RESIDUAL | {"psi": [0.5, 1.0]}, lr=1e-3, updates=[1, 4])
+        + grid("mean", **SEMI, lr=1e-3, updates=1, **GREEDY)
+        + grid("mean", **SEMI, lr=1e-3, updates=1, epsilon_start=0.15, epsilon_end=0.1)
         + grid("mean", **DOUBLE, lr=1e-3, updates=1)
-        + grid("bandit", **SPARSE, lr=[1e-3, 3e-3], updates=1, keep=0.3)
+        + grid("bandit", **SEMI, lr=[1e-3, 3e-3], updates=1, keep=0.3)
         + grid("mean", **RESIDUAL, lr=3e-3, updates=[1, 4])
         + grid("mean", **RESIDUAL, lr=1e-3, updates=10)
         + grid("mean", **RESIDUAL | {"psi": 0.25}, lr=1e-3, updates=4)
@@ -69,12 +68,14 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         8,
         FROZEN
         + grid("bandit", updates=0, keep=0.3)
-        + grid("bandit", **DOUBLE, lr=[1e-3], updates=1, keep=0.3, commit=2000)
-        + grid("bandit", **MELLOW, lr=[1e-3], updates=1, keep=0.3, commit=2000)
-        + grid("mean", **DOUBLE, lr=[1e-3], updates=1)
+        + grid("bandit", **DOUBLE, lr=1e-3, updates=1, keep=0.3, commit=2000)
+        + grid("bandit", **SEMI | {"warmup": 50}, lr=1e-3, updates=1, keep=0.3, commit=2000)
+        + grid("mean", **DOUBLE, lr=1e-3, updates=1)
         + grid("bandit", **DOUBLE, lr=1e-3, updates=1)
         + grid("bandit", **DOUBLE, lr=3e-3, updates=1, keep=0.3, commit=2000)
-        + grid("bandit", **DOUBLE, lr=1e-3, updates=1, keep=0.3, commit=2000, epsilon_start=0.1, epsilon_end=0.1)
+        + grid(
+            "bandit", **DOUBLE, lr=1e-3, updates=1, keep=0.3, commit=2000, epsilon_start=0.1, epsilon_end=0.1
+        )
         + grid("bandit", **DOUBLE | {"target_period": 25}, lr=1e-3, updates=1, keep=0.3, commit=2000)
         + grid("gpi ft-greedy", **DOUBLE, lr=1e-3, updates=1)
         + grid("bandit", **RESIDUAL, lr=1e-3, updates=1, keep=0.3, commit=2000)
@@ -90,7 +91,7 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         8,
         FROZEN
         + grid("ft-greedy", updates=0)
-        + grid("mean gpi", updates=0, epsilon_start=0.0, epsilon_end=0.0)
+        + grid("mean gpi", updates=0, **GREEDY)
         + grid("mean", **DOUBLE, lr=[1e-5, 1e-4], updates=1)
         + grid("mean", **RESIDUAL, lr=1e-4, updates=1, **GREEDY),
     ),
@@ -98,15 +99,15 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         8,
         FROZEN
         + grid("ft-greedy", updates=0)
-        + grid("mean gpi", updates=0, epsilon_start=0.0, epsilon_end=0.0)
+        + grid("mean gpi", updates=0, **GREEDY)
         + grid("mean", **DOUBLE, lr=[1e-5, 1e-4], updates=1),
     ),
     "frozen-lake": (
         8,
         FROZEN
-        + grid("bandit", **DOUBLE, lr=[3e-4], updates=1, commit=1000)
-        + grid("ft-greedy", **DOUBLE, lr=[3e-4], updates=1)
-        + grid("mean", **DOUBLE, lr=[3e-4], updates=1)
+        + grid("bandit", **DOUBLE, lr=3e-4, updates=1, commit=1000)
+        + grid("ft-greedy", **DOUBLE, lr=3e-4, updates=1)
+        + grid("mean", **DOUBLE, lr=3e-4, updates=1)
         + grid("bandit", **DOUBLE, lr=1e-3, updates=1, keep=0.3, commit=[None, 1000])
         + grid("bandit", **RESIDUAL, lr=1e-3, updates=1, commit=1000)
         + grid("gpi", **DOUBLE, lr=3e-4, updates=1)
@@ -116,8 +117,8 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
     "pendulum": (
         6,
         FROZEN
-        + grid("bandit", **DOUBLE, lr=[3e-4], updates=1, commit=1000)
-        + grid("mean", **DOUBLE, lr=[1e-4], updates=1)
+        + grid("bandit", **DOUBLE, lr=3e-4, updates=1, commit=1000)
+        + grid("mean", **DOUBLE, lr=1e-4, updates=1)
         + grid("mean gpi bandit", updates=0, **GREEDY)
         + grid("mean", **DOUBLE | {"warmup": 1000}, lr=1e-5, updates=1, **GREEDY)
         + grid("mean", **RESIDUAL, lr=1e-4, updates=1, **GREEDY),
@@ -142,7 +143,7 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
     ),
     "wrong": (
         6,
-        grid("ddqn", warmup=200, target_period=100, lr=1e-3, explore_steps=[2000])
+        grid("ddqn", warmup=200, target_period=100, lr=1e-3, explore_steps=2000)
         + grid("ddqn", warmup=200, target_period=100, lr=1e-3, explore_steps=500, updates=2),
     ),
     "rooms-shifted": (
@@ -152,19 +153,21 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
     ),
 }
 REPORTED = {
-    "maze": ["mean", "bandit"],
+    "maze": ["mean"],
+    "frozen-lake": ["gpi", "mean", "bandit"],
     "rooms-shifted": ["mean", "bandit", "ft-greedy"],
     "lunar-lander": ["gpi", "mean", "bandit"],
     "mixed": ["gpi", "mean", "bandit"],
     "wrong": ["ddqn"],
 }
 """Where some rivals are left out. Tuning showed them far behind, or the comparison is with ``ddqn`` alone."""
-# END
 
 
 def family_named(name: str) -> vt.Family:
     """Return a built-in or outside family, with its horizon as its steps."""
-    return replace(vt.Family.builtin(name), steps=HORIZONS[name]) if name in HORIZONS else outside.family(name)
+    return (
+        replace(vt.Family.builtin(name), steps=HORIZONS[name]) if name in HORIZONS else outside.family(name)
+    )
 
 
 def search(name: str, folder: Path) -> None:
@@ -195,7 +198,9 @@ def search(name: str, folder: Path) -> None:
 def report(name: str, folder: Path) -> None:
     """Run the tuned rivals on the reporting targets."""
     runs, methods = 20 if name in HORIZONS else 10, REPORTED.get(name, RIVALS)
-    results = vt.run(family_named(name), methods, runs=runs, seed=REPORTING_SEED, out=folder / name, workers=1)
+    results = vt.run(
+        family_named(name), methods, runs=runs, seed=REPORTING_SEED, out=folder / name, workers=1
+    )
     print(name, results, sep="\n", flush=True)
 
 
