@@ -2,13 +2,14 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
+from pyro.params import param_with_module_name
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -84,7 +85,14 @@ class Guide(nn.Module, ABC):
 
     def register(self) -> None:
         """Show the parameters to Pyro, so that the running `SVI.step` updates them."""
-        pyro.module(self.name, self)
+        for name, parameter in self.own_parameters.items():
+            if parameter.requires_grad:
+                pyro.param(param_with_module_name(self.name, name), parameter)
+
+    @property
+    def own_parameters(self) -> Mapping[str, Any]:
+        """The parameters by name. Walking a module's tree, where it has none, would slow each step."""
+        return dict(self.named_parameters()) if self._modules else self._parameters
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Return each weight's median, shape ``(*runs, size)``."""

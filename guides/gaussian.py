@@ -50,6 +50,8 @@ class GaussianGuide(Guide):
     """
 
     unit: Tensor
+    centre: Tensor
+    constant: Tensor
 
     def __init__(
         self,
@@ -81,10 +83,21 @@ class GaussianGuide(Guide):
         self.diagonal = nn.Parameter(torch.ones_like(self.loc))
         unit = (share / parts.variance).sum(1).rsqrt()
         self.register_buffer("unit", unit.repeat_interleave(self.components, 0), persistent=False)
+        self._pool(parts, unit)
         factor = None
         if parts.factor is not None and parts.locs.shape[1] == 1:
             factor = (parts.factor[:, 0] / unit.unsqueeze(1)).repeat_interleave(self.components, 0)
         self._setup_covariance(factor)
+
+    def _pool(self, prior: GaussianParts, unit: Tensor) -> None:
+        """Restate the mean KL divergence from diagonal parts as that from one Gaussian, plus a constant."""
+        share, unit = prior.log_weights.exp(), unit.unsqueeze(1)
+        centre = (share.unsqueeze(-1) * (unit.square() / prior.variance) * prior.locs).sum(1, keepdim=True)
+        apart = (prior.locs - centre).square_().div_(prior.variance).sum(-1)
+        widening = prior.log_det - unit.log().mean(-1) * (2 * self.size)
+        constant = (share * (apart + widening)).sum(1) - self.size
+        for name, value in {"centre": centre[:, 0], "constant": constant}.items():
+            self.register_buffer(name, value.repeat_interleave(self.components, 0), persistent=False)
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> Distribution:
         self.prepare(*args, **kwargs)
@@ -99,11 +112,10 @@ class GaussianGuide(Guide):
         return loc.new_full(loc.shape[:2], 1 / self.components), loc, scale.view_as(loc)
 
     def _weights(self, count: int, generators: Generators, fused: bool) -> Tensor:
-        """Draw from every component, shape ``(runs, components, count, size)``."""
+        """Draw from every component, shape ``(gaussians, count, size)``."""
         noise = self._noise(self.loc, (self.components, count, self._noise_size), generators)
         offsets = self._spread(noise.flatten(0, 1), fused)
-        weights = torch.addcmul(self.loc.unsqueeze(1), offsets, self.unit.unsqueeze(1))
-        return weights.view(-1, self.components, count, self.size)
+        return torch.addcmul(self.loc.unsqueeze(1), offsets, self.unit.unsqueeze(1))
 
     @torch.no_grad()
     def sample(self, count: int, generators: Generators = None) -> Tensor:
@@ -111,18 +123,24 @@ class GaussianGuide(Guide):
         weights = self._weights(count, generators, fused=True)
         if self.components > 1:
             chosen = self._noise(self.loc, (self.components, count, 1), generators).argmax(1, keepdim=True)
-            weights = weights.gather(1, chosen.expand(-1, -1, -1, self.size))
-        return weights[:, 0].transpose(0, 1).view(count, *self.batch_shape, self.size)
+            each = weights.unflatten(0, (-1, self.components))
+            weights = each.gather(1, chosen.expand(-1, -1, -1, self.size)).squeeze(1)
+        return weights.transpose(0, 1).view(count, *self.batch_shape, self.size)
 
     def draw(self, particles: int, *, fused: bool = False) -> tuple[Tensor, Tensor]:
-        weights = self._weights(particles, self.generators, fused).flatten(1, 2).transpose(0, 1)
-        weights = weights.view(-1, *self.batch_shape, self.size)
-        return weights, weights.new_full(weights.shape[:-1], 1 / len(weights))
+        weights = self._weights(particles, self.generators, fused).view(*self.batch_shape, -1, self.size)
+        weights = weights.movedim(-2, 0) if self.batch_shape else weights
+        return weights, weights.new_full(weights.shape[:-1], 1 / weights.shape[0])
 
     def kl(self, prior: Distribution, *, tighten: int = 0, fused: bool = False) -> Tensor:
         parts = self._seen[1] if prior is self._seen[0] else GaussianParts.of(prior)
         if parts is None:
             raise ValueError(f"There is no closed-form bound on the KL divergence to {prior}.")
+        if parts is self._seen[1] and parts.directions is None and not tighten:
+            variance, log_det, _ = self._moments(None, fused)
+            offset = (self.loc - self.centre) / self.unit
+            twice = torch.addcmul(variance, offset, offset).sum(-1) - log_det + self.constant
+            return twice.view(*self.batch_shape, self.components).sum(-1) / (2 * self.components)
         log_a = self.loc.new_full((self.components,), -math.log(self.components))
         pairwise = self._pairwise_kl(parts, fused)
         return mixture_kl_bound(pairwise, log_a, parts.log_weights, tighten=tighten).view(self.batch_shape)
@@ -149,14 +167,14 @@ class GaussianGuide(Guide):
         constant = prior.log_det.unsqueeze(1) - log_unit - size
         return (spread + constant - log_det.view(runs, -1, 1)) / 2
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def descend(self, rate: Tensor) -> None:
         """Step the covariance's parameters against their gradients, and clear those.
 
         Args:
             rate: The step size in each weight's row of the factor; broadcasts with `loc`.
         """
-        for parameter in self.parameters():
+        for parameter in self.own_parameters.values():
             if parameter is not self.loc:
                 self._descend(parameter, rate)
 

@@ -5,7 +5,7 @@ squared norms. The gradient through the first two has the rank of the draws and 
 through the third it rescales each row. So a step is one scaling and one thin product, in place.
 """
 
-from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from .gaussian import bounded
 
 _dense_grad: Any = Tensor.grad
+Panels = list[tuple[int, int, Tensor]]
+"""The first row, the end of the rows, and the numbers ``(count, rows, end)`` of each panel."""
 
 
 class Triangle(nn.Parameter):
@@ -27,6 +29,7 @@ class Triangle(nn.Parameter):
 
     count: int
     width: int
+    _cut: Panels
     _spreads: list[tuple[Tensor, Tensor]]
     _summaries: list[tuple[Tensor, Tensor | None, Tensor | None]]
 
@@ -35,6 +38,7 @@ class Triangle(nn.Parameter):
         """Make `count` matrices of shape ``(width, width)``."""
         triangle = Triangle(like.new_zeros(count * Triangle.entries(width)))
         triangle.count, triangle.width, triangle._spreads, triangle._summaries = count, width, [], []
+        triangle._cut = []
         return triangle
 
     @staticmethod
@@ -47,11 +51,20 @@ class Triangle(nn.Parameter):
         twin.data.copy_(self.data)
         return twin
 
-    def _panels(self, storage: Tensor) -> Iterator[tuple[int, int, Tensor]]:
+    def _panels(self, storage: Tensor) -> Panels:
         rows = _rows(self.width)
-        pieces = storage.split([self.count * (stop - start) * stop for start, stop in rows])
-        for (start, stop), piece in zip(rows, pieces, strict=True):
-            yield start, stop, piece.view(self.count, stop - start, stop)
+        pieces = storage.split_with_sizes([self.count * (stop - start) * stop for start, stop in rows])
+        return [
+            (start, stop, piece.view(self.count, stop - start, stop))
+            for (start, stop), piece in zip(rows, pieces, strict=True)
+        ]
+
+    def _own_panels(self) -> Panels:
+        """Return views of this parameter's numbers, cut afresh only after those have moved."""
+        if not self._cut or self._cut[0][2].data_ptr() != self.data_ptr():
+            with torch.inference_mode(False):
+                self._cut = self._panels(self.data)
+        return self._cut
 
     def dense(self) -> Tensor:
         """Return the matrices for plain autograd, shape ``(count, width, width)``."""
@@ -60,13 +73,14 @@ class Triangle(nn.Parameter):
 
     def assign(self, index: int, matrix: Tensor) -> None:
         """Set one matrix to the part of `matrix` below its diagonal."""
-        for start, stop, panel in self._panels(self.data):
+        for start, stop, panel in self._own_panels():
             panel[index] = matrix[start:stop, :stop].tril(start - 1)
 
     def spread(self, noise: Tensor) -> Tensor:
         """Compute ``noise @ L.mT`` for `noise` of shape ``(count, draws, width)``."""
-        panels = self._panels(self.data)
-        product = torch.cat([torch.bmm(noise[..., :stop], panel.mT) for _, stop, panel in panels], dim=-1)
+        with torch.inference_mode():
+            pieces = [torch.bmm(noise.narrow(2, 0, stop), panel.mT) for _, stop, panel in self._own_panels()]
+        product = torch.cat(pieces, dim=-1)
         if torch.is_grad_enabled():
             self._spreads.append((product.requires_grad_(), noise))
         return product
@@ -75,7 +89,7 @@ class Triangle(nn.Parameter):
         """Compute the rows' squared norms ``(count, width)``, and ``directions @ L`` if given any."""
         norms = []
         product = None if directions is None else torch.zeros_like(directions)
-        for start, stop, panel in self._panels(self.data):
+        for start, stop, panel in self._own_panels():
             norms.append(torch.linalg.vector_norm(panel, dim=-1))
             if directions is not None and product is not None:
                 product[..., :stop] += torch.bmm(directions[..., start:stop], panel)
@@ -88,49 +102,49 @@ class Triangle(nn.Parameter):
     def _take_parts(self) -> tuple[Tensor, Tensor, Tensor] | None:
         """Hand over the pending gradient, ``scaling[..., None] * L + tril(left.mT @ right)``."""
         pairs = [(product.grad, noise) for product, noise in self._spreads if product.grad is not None]
-        scaling = self.new_zeros(self.count, self.width)
+        scalings = []
         for squares, directions, product in self._summaries:
             if squares.grad is not None:
-                scaling.add_(squares.grad, alpha=2)
+                scalings.append(2 * squares.grad)
                 if directions is not None and product is not None and product.grad is not None:
                     pairs.append((directions, product.grad))
-        pending = pairs or any(squares.grad is not None for squares, *_ in self._summaries)
         self._spreads, self._summaries = [], []
-        if not pending:
+        if not pairs and not scalings:
             return None
-        nothing = scaling.unsqueeze(1)[:, :0]
-        left, right = (torch.cat(side, dim=1) for side in zip((nothing, nothing), *pairs, strict=True))
+        scaling = sum(scalings[1:], scalings[0]) if scalings else self.new_zeros(self.count, self.width)
+        pairs = pairs or [(scaling.unsqueeze(1)[:, :0],) * 2]
+        left, right = pairs[0] if len(pairs) == 1 else (torch.cat(x, dim=1) for x in zip(*pairs, strict=True))
         return scaling, left, right
 
-    def _scale_and_add(self, storage: Tensor, scaling: Tensor, left: Tensor, right: Tensor) -> None:
-        for start, stop, panel in self._panels(storage):
-            panel.mul_(scaling[:, start:stop, None])
-            panel.baddbmm_(left[..., start:stop].mT, right[..., :stop]).tril_(start - 1)
+    @staticmethod
+    def _scale_and_add(panels: Panels, scaling: Tensor, left: Tensor, right: Tensor) -> None:
+        scaling, left = scaling.unsqueeze(-1), left.mT
+        for start, stop, panel in panels:
+            panel.mul_(scaling.narrow(1, start, stop - start))
+            panel.baddbmm_(left.narrow(1, start, stop - start), right.narrow(2, 0, stop)).tril_(start - 1)
 
     def descend(self, rate: Tensor) -> None:
         """Subtract `rate`, which broadcasts with ``(count, width)``, times each row's gradient."""
         if (dense := _dense_grad.__get__(self)) is not None:
             dense = self.grad  # Any parts belong to the matrices as they are now, so join them first.
             rows = rate.expand(self.count, self.width).unsqueeze(-1)
-            for (start, stop, panel), (*_, grad) in zip(
-                self._panels(self.data), self._panels(dense), strict=True
-            ):
+            for (start, stop, panel), (*_, grad) in zip(self._own_panels(), self._panels(dense), strict=True):
                 panel.sub_(bounded(grad * rows[:, start:stop]))
             self.grad = None
         elif (parts := self._take_parts()) is not None:
             scaling, left, right = parts
             kept = (1 - rate * scaling).nan_to_num_(1.0).clamp_(0, 1)
             self._scale_and_add(
-                self.data, kept, bounded(left * -rate.unsqueeze(1)), right.nan_to_num_(0, 0, 0)
+                self._own_panels(), kept, bounded(left * -rate.unsqueeze(1)), right.nan_to_num_(0, 0, 0)
             )
 
     @property
     def grad(self) -> Tensor | None:
         """The gradient, assembled from its parts when first read."""
         grad = _dense_grad.__get__(self)
-        if (parts := self._take_parts()) is not None:
+        if (self._spreads or self._summaries) and (parts := self._take_parts()) is not None:
             assembled = self.data.clone()
-            self._scale_and_add(assembled, *parts)
+            self._scale_and_add(self._panels(assembled), *parts)
             self.grad = grad = assembled if grad is None else grad + assembled
         return grad
 
@@ -140,6 +154,7 @@ class Triangle(nn.Parameter):
         _dense_grad.__set__(self, value)
 
 
+@cache
 def _rows(width: int) -> list[tuple[int, int]]:
     """Cut rows into panels of about 128, aligned for vector instructions. Each adds some overhead."""
     panels = min(max(round(width / 128), 1), 16)

@@ -1,17 +1,18 @@
 """Q-functions, Bellman errors, priors and the Gibbs model. Torch and Pyro only."""
 
+from .backprop import double_td_gradient, has_closed_form, mellow_td_gradient
 from .bellman import Batch, double_td_error, less_gain, masked, mellow_td_error, mellowmax, value_of
 from .convolutional import ConvNet, Image
 from .corrected import CorrectedQ
 from .ensemble import Ensemble
 from .features import Features, RadialGrid, Standardised
 from .function_space import FunctionSpaceModel, Stretch, stretch_of, trust_prior
-from .gibbs import GibbsModel
+from .gibbs import GibbsModel, first_order
 from .kinds import rebuild
 from .layout import Layout
 from .modules import MissingModuleError, ModuleQ
 from .priors import WeightMixture, gaussian_prior, mixture_prior
-from .qfunctions import ACTIVATIONS, MLP, Linear, QFunction
+from .qfunctions import ACTIVATIONS, MLP, Layers, Linear, QFunction
 
 __all__ = [
     "ACTIVATIONS",
@@ -24,6 +25,7 @@ __all__ = [
     "FunctionSpaceModel",
     "GibbsModel",
     "Image",
+    "Layers",
     "Layout",
     "Linear",
     "MissingModuleError",
@@ -34,10 +36,14 @@ __all__ = [
     "Stretch",
     "WeightMixture",
     "double_td_error",
+    "double_td_gradient",
+    "first_order",
     "gaussian_prior",
+    "has_closed_form",
     "less_gain",
     "masked",
     "mellow_td_error",
+    "mellow_td_gradient",
     "mellowmax",
     "mixture_prior",
     "rebuild",

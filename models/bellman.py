@@ -32,6 +32,10 @@ class Batch(NamedTuple):
     duration: Tensor | None = None
     next_allowed: Tensor | None = None
 
+    def take(self, rows: slice) -> "Batch":
+        """Select along the leading axis."""
+        return self._make([x[rows] if isinstance(x, Tensor) else x for x in self])
+
     def shared_among(self, draws: torch.Size) -> "Batch":
         """Deal the transitions out, giving ``(*draws, *runs, n // count)``. Any left over go unused."""
         axis, count = self.reward.dim() - 1, math.prod(draws)

@@ -26,6 +26,22 @@ class Features:
         """Map ``(..., n, inputs)`` to ``(..., n, size)``."""
         return obs
 
+    def _numbers(self) -> list[Any]:
+        """List the map's constant arrays."""
+        return []
+
+    @cached_property
+    def _tensors(self) -> dict[tuple[torch.dtype, torch.device], list[Tensor]]:
+        return {}
+
+    def _constants(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        """Return `_numbers` as tensors, which are made once for each type and device."""
+        if (dtype, device) not in self._tensors:
+            with torch.inference_mode(False):
+                made = [torch.tensor(x, dtype=dtype, device=device) for x in self._numbers()]
+            self._tensors[dtype, device] = made
+        return self._tensors[dtype, device]
+
     def spec(self) -> dict[str, Any]:
         """Describe the map in JSON values, for `from_spec`."""
         return {"kind": type(self).__name__, **asdict(self)}
@@ -46,14 +62,13 @@ class Standardised(Features):
     scale: tuple[float, ...]
     clip: float | None = None
 
-    @cached_property
-    def _moments(self) -> Tensor:
-        return torch.tensor([self.centre, self.scale], dtype=torch.float64)
-
     def __call__(self, obs: Tensor) -> Tensor:
-        centre, scale = self._moments.to(obs)
+        centre, scale = self._constants(obs.dtype, obs.device)
         features = (obs - centre) / scale
         return features if self.clip is None else features.clamp(-self.clip, self.clip)
+
+    def _numbers(self) -> list[Any]:
+        return [self.centre, self.scale]
 
 
 @dataclass(frozen=True)
@@ -80,16 +95,14 @@ class RadialGrid(Features):
     def size(self) -> int:
         return self.points**self.inputs
 
-    @cached_property
-    def _corner_and_spacing(self) -> Tensor:
-        low, high = torch.tensor([self.low, self.high], dtype=torch.float64)
-        return torch.stack([low, (high - low) / (self.points - 1)])
+    def _numbers(self) -> list[Any]:
+        spacing = [[(high - low) / (self.points - 1)] for low, high in zip(self.low, self.high, strict=True)]
+        return [[[low] for low in self.low], spacing, [[point] for point in range(self.points)]]
 
     def __call__(self, obs: Tensor) -> Tensor:
         # The bumps factorise over axes. Keeping n last lets every operation run along it.
-        corner, spacing = self._corner_and_spacing.to(obs)
-        position = ((obs - corner) / spacing).mT.contiguous().unsqueeze(-2)
-        centres = torch.arange(self.points, dtype=obs.dtype, device=obs.device).unsqueeze(-1)
+        corner, spacing, centres = self._constants(obs.dtype, obs.device)
+        position = ((obs.mT.contiguous() - corner) / spacing).unsqueeze(-2)
         bumps = ((position - centres).square() * (-0.5 / self.width**2)).softmax(-2)
         bumps = torch.threshold(bumps, 1e-9, 0.0)  # Their products would be denormal, and slow.
         features, *others = bumps.unbind(-3)

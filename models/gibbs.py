@@ -1,18 +1,32 @@
 """The Gibbs posterior over a Q-function's weights, as an ordinary Pyro model."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import pyro
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .backprop import Criterion, has_closed_form, mellow_td_gradient
 from .bellman import Batch, less_gain, mellow_td_error
 from .qfunctions import QFunction
+
+_FIRST_ORDER = ContextVar("first_order", default=False)
+
+
+@contextmanager
+def first_order() -> Iterator[None]:
+    """Let a `GibbsModel` called here use closed-form gradients, which cannot be differentiated again."""
+    token = _FIRST_ORDER.set(True)
+    try:
+        yield
+    finally:
+        _FIRST_ORDER.reset(token)
 
 
 @dataclass(eq=False)
@@ -40,7 +54,7 @@ class GibbsModel:
     lam: float
     kappa: float = 100.0
     psi: float = 0.5
-    criterion: Literal["discounted", "average"] = "discounted"
+    criterion: Criterion = "discounted"
     split_batch: bool = False
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -62,11 +76,55 @@ class GibbsModel:
         draws = weights.shape[: weights.dim() - batch.reward.dim()]
         if self.split_batch and 1 < math.prod(draws) <= batch.reward.shape[-1] // 2:
             batch = batch.shared_among(draws)
-        error = self.td_error(weights, batch)
-        pyro.factor("td", error.square().sum(-1) * (-batch.total / self.lam / error.shape[-1]))
+        scale = -batch.total / self.lam / batch.reward.shape[-1]
+        if _FIRST_ORDER.get() and self._has_closed_form(weights, batch):
+            pyro.factor("td", _SumOfSquares.apply(weights, self, batch, scale))
+        else:
+            pyro.factor("td", self.td_error(weights, batch).square().sum(-1) * scale)
+
+    def _has_closed_form(self, weights: Tensor, batch: Batch) -> bool:
+        """Say whether the error is the plain one, and only the weights need its gradient."""
+        others = (*batch, self.gamma, self.lam, self.kappa)
+        return (
+            has_closed_form(self.q)
+            and getattr(self.td_error, "__func__", None) is GibbsModel.td_error
+            and weights.requires_grad
+            and weights.shape[:-1][weights.dim() - batch.reward.dim() :] == batch.reward.shape[:-1]
+            and not any(getattr(x, "requires_grad", False) for x in others)
+        )
 
     def td_error(self, weights: Tensor, batch: Batch) -> Tensor:
         """Compute each transition's error under each draw, shape ``(*draws, *runs, n)``."""
         gamma = 1.0 if self.criterion == "average" else self.gamma
         error = mellow_td_error(self.q, weights, batch, gamma=gamma, kappa=self.kappa, psi=self.psi)
         return less_gain(error, batch.duration) if self.criterion == "average" else error
+
+
+class _SumOfSquares(torch.autograd.Function):
+    """`scale` times the summed squared TD errors. The gradient is taken at once, while all is in cache."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, model: GibbsModel, batch: Batch, scale: float) -> Tensor:
+        assert has_closed_form(model.q)
+        axes, groups = batch.reward.dim() - 1, math.prod(batch.reward.shape[:-1])
+        with torch.inference_mode():
+            if axes != 1:
+                batch = batch._make(
+                    [x.reshape(groups, *x.shape[axes:]) if isinstance(x, Tensor) else x for x in batch]
+                )
+            error, gradient = mellow_td_gradient(
+                model.q,
+                weights.reshape(-1, groups, model.q.size).transpose(0, 1),
+                batch,
+                gamma=1.0 if model.criterion == "average" else model.gamma,
+                kappa=model.kappa,
+                psi=model.psi,
+                criterion=model.criterion,
+            )
+            ctx.gradient, ctx.scale = gradient.transpose(0, 1).view(weights.shape), 2 * scale
+            squares = error.square_().sum(-1).T.reshape(weights.shape[:-1])
+        return squares * scale
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.gradient * (slopes[0] * ctx.scale).unsqueeze(-1), None, None, None

@@ -24,6 +24,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 
+Layers = list[tuple[Tensor, Tensor | None]]
+"""Each layer's matrices ``(count, outputs, inputs)`` and biases ``(count, outputs, 1)``."""
+
 
 class QFunction(ABC):
     """An architecture. It holds no weights, and equal ones can share a batch."""
@@ -84,37 +87,57 @@ class MLP(QFunction):
         return blocks
 
     def __call__(self, weights: Tensor, obs: Tensor) -> Tensor:
-        return self._layers(weights, obs, keep_last=False)[0]
+        values = self._evaluate(weights, obs)[-1]
+        return _draws_first(values, weights, obs)
 
     def forward(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
-        values, last = self._layers(weights, obs, keep_last=True)
-        return values, last
+        *_, last, values = self._evaluate(weights, obs)
+        shown = (
+            _draws_first(last, weights, obs) if self.hidden else last.mT.view(*obs.shape[:-1], last.shape[1])
+        )
+        return _draws_first(values, weights, obs), shown.expand(*weights.shape[:-1], -1, -1)
 
-    def _layers(self, weights: Tensor, obs: Tensor, *, keep_last: bool) -> list[Tensor]:
-        # Activations are (groups, units, n): with n last, reductions over actions vectorise.
-        batch, n = obs.shape[:-2], obs.shape[-2]
+    def _evaluate(self, weights: Tensor, obs: Tensor) -> list[Tensor]:
+        batch = obs.shape[:-2]
         split = weights.dim() - 1 - len(batch)
         if split < 0 or weights.shape[split:-1] != batch:
             raise ValueError(
                 f"Weights {tuple(weights.shape)} do not go with observations {tuple(obs.shape)}."
             )
         groups, draws = math.prod(batch), math.prod(weights.shape[:split])
-        flat = weights.reshape(draws, groups, self.size).transpose(0, 1)
-        pieces = iter(flat.split([math.prod(shape) for shape in self.blocks.values()], dim=-1))
-        x = last = self.features(obs).mT.reshape(groups, self.features.size, n)
-        for layer, units in enumerate((*self.hidden, self.actions)):
-            if layer:
-                x = last = ACTIVATIONS[self.activation](x).view(groups * draws, self.hidden[layer - 1], n)
+        x = self.features(obs).mT.reshape(groups, self.features.size, obs.shape[-2])
+        return self.activations(self.layers(weights.reshape(draws, groups, self.size).transpose(0, 1)), x)
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return [math.prod(shape) for shape in self.blocks.values()]
+
+    def layers(self, weights: Tensor) -> Layers:
+        """Cut weights ``(groups, draws, size)`` into layers. With one draw, these are views of them."""
+        groups, draws, _ = weights.shape
+        pieces = iter(weights.split_with_sizes(self._lengths, -1))
+        layers: Layers = []
+        for inputs, units in pairwise((self.features.size, *self.hidden, self.actions)):
             # The draws share the first layer's input, so there they make one tall matrix.
-            rows = units if layer else draws * units
-            matrix = next(pieces).reshape(len(x), rows, x.shape[1])
-            x = torch.bmm(matrix, x)
-            if self.bias:
-                x = x.add_(next(pieces).reshape(len(x), rows, 1))
-        outputs = [x.view(groups, draws, self.actions, n)]
-        if keep_last:
-            outputs.append(last.view(groups, len(last) // groups, last.shape[1], n).expand(-1, draws, -1, -1))
-        return [y.transpose(0, 1).view(*weights.shape[:-1], y.shape[2], n).mT for y in outputs]
+            count, rows = (groups * draws, units) if layers else (groups, draws * units)
+            matrix = next(pieces).reshape(count, rows, inputs)
+            layers.append((matrix, next(pieces).reshape(count, rows, 1) if self.bias else None))
+        return layers
+
+    def activations(self, layers: Layers, x: Tensor) -> list[Tensor]:
+        """Return features `x` ``(groups, features, n)``, then each layer's ``(groups * draws, units, n)``.
+
+        With n last, reductions over actions vectorise.
+        """
+        outputs = [x]
+        for layer, (matrix, bias) in enumerate(layers):
+            x = torch.bmm(matrix, x) if bias is None else torch.baddbmm(bias, matrix, x)
+            if layer < len(self.hidden):
+                x = ACTIVATIONS[self.activation](x)
+            if not layer and (units := (*self.hidden, self.actions)[0]) != x.shape[1]:
+                x = x.view(x.shape[0] * x.shape[1] // units, units, x.shape[2])
+            outputs.append(x)
+        return outputs
 
     def initial(self, generator: torch.Generator) -> Tensor:
         """Draw starting weights as `torch.nn.Linear` does; a linear function starts at zero."""
@@ -135,6 +158,14 @@ class MLP(QFunction):
         """Rebuild an architecture from its description."""
         features = Features.from_spec(spec["features"])
         return MLP(features, tuple(spec["hidden"]), spec["actions"], spec["activation"], spec["bias"])
+
+
+def _draws_first(x: Tensor, weights: Tensor, obs: Tensor) -> Tensor:
+    """Turn activations ``(groups * draws, units, n)`` into ``(*draws, *batch, n, units)``."""
+    groups, (count, units, n) = math.prod(obs.shape[:-2]), x.shape
+    if 1 < groups < count:
+        x = x.view(groups, count // groups, units, n).transpose(0, 1)
+    return x.view(*weights.shape[:-1], units, n).mT
 
 
 def Linear(features: Features, actions: int) -> MLP:

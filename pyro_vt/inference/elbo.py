@@ -1,6 +1,7 @@
 """The evidence lower bound, with its KL term bounded in closed form."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_vt.guides import SITE, Guide
+from pyro_vt.models import first_order
 
 Program = Callable[..., object]
 
@@ -70,7 +72,8 @@ class KLBoundELBO(Trace_ELBO):
         if extra := guide.plate_nesting - len(guide.batch_shape):  # The draws go left of every plate.
             share = share.view(len(share), *(1,) * extra, *guide.batch_shape)
             weights = weights.view(*share.shape, -1)
-        with poutine.trace() as tracer, poutine.condition(data={SITE: weights}):
+        order = first_order() if fused else nullcontext()
+        with poutine.trace() as tracer, poutine.condition(data={SITE: weights}), order:
             model(*args, **kwargs)
         terms = {}
         for name, site in tracer.trace.nodes.items():

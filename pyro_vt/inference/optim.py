@@ -41,10 +41,10 @@ class AdamSGD(PyroOptim):
         self._rate = factor_lr / guide.unit.square()
         self._floor = (min_scale / guide.unit).clamp(max=1)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         guide, scale = self.guide, self.loss_scale()
-        if {id(parameter) for parameter in params} != {id(parameter) for parameter in guide.parameters()}:
+        if set(map(id, params)) != set(map(id, guide.own_parameters.values())):
             raise ValueError(
                 "AdamSGD updates its own guide and nothing else. Use an optimiser from pyro.optim."
             )

@@ -89,7 +89,7 @@ class Replay:
 
     def _as_batch(self, rows: Array) -> Batch:
         size, encode = self.spaces.size, self.spaces.encode
-        action, reward, continues, duration = np.moveaxis(rows[..., 2 * size : self._plain], -1, 0).copy()
+        action, reward, continues, duration = rows[..., 2 * size : self._plain].transpose(2, 0, 1).copy()
         arrays = [
             encode(rows[..., :size]),
             action.astype(np.int64),

@@ -7,20 +7,25 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from pyro_vt.core.learner import Setup, Steps
+from pyro_vt.core.learner import NO_ACTION, Setup, Steps
 from pyro_vt.core.seeds import Streams
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.inference.adam import Adam
 from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, QSettings, TorchStreams
 from pyro_vt.models import (
     MLP,
+    Batch,
     Features,
+    Layers,
     QFunction,
     RadialGrid,
     Standardised,
     double_td_error,
+    double_td_gradient,
+    has_closed_form,
     less_gain,
     mellow_td_error,
+    mellow_td_gradient,
 )
 
 
@@ -117,6 +122,16 @@ class TDLearner(QLearner):
         self.exploration = Streams(setup.seeds, "exploration")
         self.logged = 0  # A log may cover few actions, so it does not shorten exploration.
         self._loss: Tensor | None = None
+        self._views: tuple[Layers, Layers] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_views": None}  # A copy of a view need not follow the copied weights.
+
+    def _layers(self, q: MLP) -> tuple[Layers, Layers]:
+        """Return views of the weights and of the frozen ones, which only ever change in place."""
+        if self._views is None:
+            self._views = q.layers(self.weights.detach().unsqueeze(1)), q.layers(self.frozen.unsqueeze(1))
+        return self._views
 
     @classmethod
     def can_batch(cls, setup: Setup, settings: Any) -> bool:
@@ -136,7 +151,11 @@ class TDLearner(QLearner):
 
     def acting_values(self, obs: Array) -> Array:
         """Give the values ``(runs, actions)`` of the weights in training, for packed `obs`."""
-        return self.q(self.weights.detach(), self.encode(obs[:, None]))[:, 0].cpu().numpy()
+        q, inputs = self.q, self.encode(obs[:, None])
+        with torch.inference_mode():
+            if has_closed_form(q):
+                return q.activations(self._layers(q)[0], q.features(inputs).mT)[-1].cpu().numpy()[..., 0]
+        return q(self.weights.detach(), inputs)[:, 0].cpu().numpy()
 
     def act(self, obs: Array, allowed: Array | None) -> Array:
         draws = self.exploration.uniform(1 + self.setup.spaces.actions)
@@ -144,7 +163,9 @@ class TDLearner(QLearner):
         if allowed is not None:
             values = np.where(allowed, values, -np.inf)
         # Exploring makes all actions tie, and ties are broken at random.
-        return np.where(values == values.max(-1, keepdims=True), draws[:, 1:], -1).argmax(-1)
+        most = values.max(-1, keepdims=True)
+        chosen = np.where(values == most, draws[:, 1:], -1).argmax(-1)
+        return np.where(np.isfinite(most[:, 0]), chosen, NO_ACTION)
 
     def observe(self, steps: Steps) -> None:
         self.replay.add(steps)
@@ -158,24 +179,40 @@ class TDLearner(QLearner):
         for _ in range(min(len(log.reward) * self.settings.updates, MOST_FIT_UPDATES)):
             self.update()
 
-    @torch.enable_grad()
     def update(self) -> None:
         """Take one gradient step on a fresh batch."""
         settings, batch = self.settings, self.replay.sample(self.settings.batch_size)
         gamma = 1.0 if settings.criterion == "average" else self.setup.gamma
+        if settings.target == "double" and self.adam.steps % settings.target_period == 0:
+            self.frozen.copy_(self.weights.detach())
+        closed_form = has_closed_form(self.q)
+        with torch.inference_mode(closed_form):
+            self._loss, gradient = (self._closed_form if closed_form else self._autograd)(batch, gamma)
+            self.adam.step(gradient.mul_(2 / settings.batch_size))
+
+    def _closed_form(self, batch: Batch, gamma: float) -> tuple[Tensor, Tensor]:
+        """Give the errors ``(runs, n)``, and the gradient of half their sum of squares."""
+        q, settings = self.q, self.settings
+        assert has_closed_form(q)
+        if settings.target == "double":
+            return double_td_gradient(q, *self._layers(q), batch, gamma=gamma, criterion=settings.criterion)
+        options = {name: getattr(settings, name) for name in ("kappa", "psi", "criterion")}
+        error, gradient = mellow_td_gradient(q, self.weights.unsqueeze(1), batch, gamma=gamma, **options)
+        return error.squeeze(1), gradient.squeeze(1)
+
+    @torch.enable_grad()
+    def _autograd(self, batch: Batch, gamma: float) -> tuple[Tensor, Tensor]:
+        """Do the same for any architecture."""
+        settings = self.settings
         if settings.target == "mellow":
             error = mellow_td_error(
                 self.q, self.weights, batch, gamma=gamma, kappa=settings.kappa, psi=settings.psi
             )
         else:
-            if self.adam.steps % settings.target_period == 0:
-                self.frozen.copy_(self.weights.detach())
             error = double_td_error(self.q, self.weights, self.frozen, batch, gamma=gamma)
         if settings.criterion == "average":
             error = less_gain(error, batch.duration)
-        self._loss = error.detach()
-        (gradient,) = torch.autograd.grad(error, self.weights, self._loss * (2 / settings.batch_size))
-        self.adam.step(gradient)
+        return error.detach(), torch.autograd.grad(error, self.weights, error.detach())[0]
 
     def values(self, obs: Tensor) -> Tensor:
         return self.q(self.weights.detach(), obs)

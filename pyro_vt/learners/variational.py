@@ -25,7 +25,7 @@ from pyro_vt.inference.user_prior import user_prior
 from pyro_vt.learners import guide_choice
 from pyro_vt.learners.base import QSettings
 from pyro_vt.learners.posterior import PosteriorLearner
-from pyro_vt.models import Batch, GibbsModel, QFunction, gaussian_prior, mixture_prior
+from pyro_vt.models import Batch, GibbsModel, QFunction, gaussian_prior, has_closed_form, mixture_prior
 from pyro_vt.sources.kinship import require_related
 
 LARGEST_CHOLESKY = 2_000
@@ -196,10 +196,12 @@ class VariationalLearner(PosteriorLearner):
         self.optim = AdamOnEach(self.guide.parameters(), self._loss_scale, lr=settings.lr)
         self.elbo = SampledELBO(settings.draws, self.guide.particles, tighten=settings.tighten)
 
-    @torch.no_grad()
     def act(self, obs: Array, allowed: Array | None) -> Array:
-        weights = self.guide.sample(1).view(self.setup.runs, -1)
-        return self.best(self.model.q(weights, self.encode(obs[:, None]))[:, 0], allowed)
+        # Other people's code may keep what it makes, and that must not be an inference tensor.
+        ours = not self.sampled and has_closed_form(self.model.q)
+        with torch.inference_mode() if ours else torch.no_grad():
+            weights = self.guide.sample(1).view(self.setup.runs, -1)
+            return self.best(self.model.q(weights, self.encode(obs[:, None]))[:, 0], allowed)
 
     def observe(self, steps: Steps) -> None:
         self.replay.add(steps)
