@@ -26,7 +26,7 @@ SETTLING = 32
 """Up to this many steps, a rebuild also moves the agent to the most probable candidate."""
 SAMPLE = 512
 """States that set the scales and the groups, and transitions whose inputs are computed at once."""
-LOG_SWEEPS = 40
+LOG_SWEEPS = 60
 
 Inputs = tuple[Tensor, Tensor]
 

@@ -1,4 +1,4 @@
-"""Natural-gradient steps of size one, which for a linear correction have a closed form."""
+"""Natural-gradient steps, which for a linear correction have a closed form."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,12 +12,15 @@ from pyro_vt.guides import TrustGuide
 from pyro_vt.learners.fvt.window import Window
 from pyro_vt.models import FunctionSpaceModel, Stretch
 
+STEP_SIZE = 0.5
+"""How far an old target moves toward its new value. Whole steps can cycle when features are coarse."""
+
 
 class NaturalGradient(PyroOptim):
     """Moves a `TrustGuide` to the exact posterior given each transition's latest target.
 
-    A step takes new transitions into the covariance, and replaces the old targets of the others in
-    its batch. So its cost follows the batch, and not the replay. The shares follow the prior and the
+    A step takes new transitions into the covariance, and moves the others in its batch toward
+    their new targets. So its cost follows the batch, and not the replay. The shares follow the prior and the
     model's ``evidence``: TD errors fit the correction, and never blend the sources.
 
     Args:
@@ -50,6 +53,7 @@ class NaturalGradient(PyroOptim):
         targets = torch.where(targets.isfinite(), targets, old)
         taken = stretch.action.unsqueeze(1) == torch.arange(guide.actions, device=slots.device).unsqueeze(-1)
         known = len(slots) - (window.total - window.absorbed)
+        targets = torch.cat([old[:, :known].lerp(targets[:, :known], STEP_SIZE), targets[:, known:]], dim=1)
 
         change = ((targets - old)[:, None, :known] / self.noise * taken[..., :known]) @ stretch.features[
             :, :known

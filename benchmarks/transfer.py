@@ -1,0 +1,161 @@
+"""fvt beside the paper's methods and the tuned rivals, on targets that no tuning used.
+
+    python benchmarks/transfer.py compare [FAMILY ...] [--out FOLDER]
+    python benchmarks/transfer.py ablate [FAMILY ...]
+
+Every method's runs are kept in the output folder, so a repeated command does only what is missing.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import outside
+import pandas as pd
+import tune_rivals
+
+import pyro_vt as vt
+from pyro_vt.core.seeds import Seed
+from pyro_vt.experiments import measures
+
+SEED = tune_rivals.REPORTING_SEED
+PAPER = {
+    "rooms": {"gvt": {}, "1-mgvt": {}, "3-mgvt": {}},
+    "rooms-shifted": {"1-mgvt": {}, "3-mgvt": {}},
+    "maze": {"1-mgvt": {"guide": "diagonal"}, "3-mgvt": {"guide": "diagonal"}},
+}
+"""The families that are judged by regret, and the paper's methods on each."""
+ABLATIONS: dict[str, dict[str, Any]] = {
+    "one-step targets": {"trace_decay": 0.0},
+    "no Fourier features": {"fourier_pairs": 0},
+    "no hidden features": {"hidden_features": 1},
+    "only the mean of all": {"groups": False},
+    "always corrected": {"as_they_are": False},
+    "no TD evidence": {"td_evidence": 0.0},
+    "no returns evidence": {"returns_evidence": 0.0},
+    "no weight draws": {"exploration": 0.0},
+    "no handover": {"handover": 0},
+}
+CHOOSING = ["only the mean of all", "always corrected", "no TD evidence", "no returns evidence"]
+ABLATED = {
+    "rooms": (2_000, ["one-step targets", "no returns evidence", "always corrected", "no weight draws"]),
+    "maze": (3_000, [name for name in ABLATIONS if name not in ("no handover", "no returns evidence")]),
+    "mixed": (2_500, CHOOSING),
+    "mountain-car": (1_000, ["always corrected"]),
+    "wrong": (20_000, ["no handover"]),
+}
+"""Each family's horizon for ablations, and the parts that can matter there."""
+FROZEN = {"method": "ft-greedy", "updates": 0, "epsilon_start": 0.0, "epsilon_end": 0.0}
+
+
+def interval(values: Any) -> str:
+    return "{:.3f} ± {:.3f}".format(*measures.mean_and_margin(values))
+
+
+def episodes_of(
+    name: str, label: str, entry: dict[str, Any], out: Path, steps: int | None = None
+) -> pd.DataFrame:
+    family = tune_rivals.family_named(name)
+    steps, runs = steps or family.steps, 20 if name in tune_rivals.HORIZONS else 10
+    folder = out / f"{name}-{steps}" / label.replace(" ", "-")
+    return vt.run(family, {label: entry}, runs=runs, steps=steps, seed=SEED, out=folder).episodes
+
+
+def frozen_episodes(family: vt.Family, run: int, source: vt.Sources, steps: int) -> pd.DataFrame:
+    """Follow one source greedily on a run's target."""
+    env = family.make(family.target(Seed(SEED, run)))
+    return vt.Agent(env, source, seed=run, **FROZEN).learn(steps).episodes
+
+
+def ceilings(name: str, runs: int, out: Path) -> np.ndarray:
+    """Score a policy trained to convergence on each target, by the recipe of the family's own sources."""
+    family, path = tune_rivals.family_named(name), out / f"ceilings-{name.removesuffix('-shifted')}.csv"
+    if not path.exists():
+        targets = [family.target(Seed(SEED, run)) for run in range(runs)]
+        solved = [next((source for source in family.pool if source.task == task), None) for task in targets]
+        if None in solved:
+            options = {key: value for key, value in family.training.items() if key not in ("count", "env")}
+            envs = [family.make(task | family.training["env"]) for task in targets]
+            solved = list(vt.Sources.train(envs, eval_envs=list(map(family.make, targets)), **options))
+        scores = []
+        for run, source in enumerate(solved):
+            episodes = frozen_episodes(family, run, vt.Sources([source], family.pool.spaces), 2_000)
+            scores.append(np.average(episodes.discounted_return, weights=episodes.length))
+        pd.Series(scores, name="ceiling").to_csv(path, index=False)
+    return pd.read_csv(path).ceiling.to_numpy()
+
+
+def scores_between(episodes: pd.DataFrame, start: int, stop: int) -> pd.DataFrame:
+    """Give the score of steps `start` to `stop`: a row per run, a column per method."""
+    total = measures.scores(episodes, stop) * stop
+    if start:
+        total -= measures.scores(episodes, start) * start
+    return (total / (stop - start)).unstack("method")
+
+
+def compare(name: str, out: Path) -> None:
+    family = tune_rivals.family_named(name)
+    steps, entries = family.steps, {"fvt": {}, **PAPER.get(name, {})}
+    tables = [episodes_of(name, label, entry, out) for label, entry in entries.items()]
+    if not (out / "rivals" / name / "summary.json").exists():
+        tune_rivals.report(name, out / "rivals")
+    episodes = pd.concat([*tables, vt.Results.load(out / "rivals" / name).episodes])
+    scores = scores_between(episodes, 0, steps)
+    early, late = scores_between(episodes, 0, steps // 10), scores_between(episodes, steps * 3 // 4, steps)
+    print(f"\n{name}: {len(scores)} runs of {steps:,} steps")
+    for method in scores.mean().sort_values(ascending=False).index:
+        leads = [interval(table.fvt - table[method]) for table in (scores, early, late)]
+        print(
+            f"  {method:10} {interval(scores[method])}  fvt ahead by", "{}; early {}; late {}".format(*leads)
+        )
+    if name in PAPER:
+        ceiling = np.maximum(ceilings(name, len(scores), out), late.max(axis=1))
+        regret = scores.rsub(ceiling, axis=0)
+        resampled = np.random.default_rng(0).integers(len(regret), size=(2_000, len(regret)))
+        print(f"  ceiling {interval(ceiling)}")
+        for method in regret.mean().sort_values().index:
+            ratios = regret.fvt.to_numpy()[resampled].mean(1) / regret[method].to_numpy()[resampled].mean(1)
+            ratio = "{:.2f} ({:.2f} to {:.2f})".format(
+                regret.fvt.mean() / regret[method].mean(), *np.quantile(ratios, [0.025, 0.975])
+            )
+            print(f"  {method:10} regret {interval(regret[method])}  fvt's share of it {ratio}")
+    if name == "mixed":
+        successes(family, episodes)
+
+
+def successes(family: vt.Family, episodes: pd.DataFrame) -> None:
+    """Count episodes that beat the time limit, beside each target's best source in hindsight."""
+
+    def count(table: pd.DataFrame) -> pd.Series:
+        return (table.length < 500) & (table.end_step <= family.steps)
+
+    counts = count(episodes).groupby([episodes.run.to_numpy(), episodes.method.to_numpy()]).sum().unstack()
+    right = [source.name for source in family.pool if not source.task.get("permuted")]
+    best = [
+        max(count(frozen_episodes(family, run, family.pool[[name]], family.steps)).sum() for name in right)
+        for run in counts.index
+    ]
+    print(f"  successes of the best source in hindsight {interval(best)}")
+    for method, own in counts.items():
+        print(f"  {method:10} {interval(own)}  share {interval(own / best)}")
+
+
+def ablate(name: str, out: Path) -> None:
+    steps, labels = ABLATED[name]
+    whole = measures.scores(episodes_of(name, "fvt", {}, out), steps).to_numpy()
+    print(f"\n{name}, {len(whole)} runs of {steps:,} steps: fvt {interval(whole)}")
+    for label in labels:
+        episodes = episodes_of(name, label, {"method": "fvt", **ABLATIONS[label]}, out, steps)
+        print(f"  {label:22} changes it by {interval(measures.scores(episodes, steps) - whole)}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=["compare", "ablate"])
+    parser.add_argument("families", nargs="*")
+    parser.add_argument("--out", type=Path, default=outside.CACHE.parent / "transfer")
+    arguments = parser.parse_args()
+    job, every = (compare, tune_rivals.CANDIDATES) if arguments.job == "compare" else (ablate, ABLATED)
+    for chosen in arguments.families or every:
+        job(chosen, arguments.out)
