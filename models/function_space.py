@@ -94,7 +94,6 @@ class FunctionSpaceModel(GibbsModel):
     Attributes:
         gap: How far the sources' best action stands above their mean one, shape ``(runs,)``.
         evidence: What experience says for each component of the prior, in nats, ``(runs, components)``.
-        gain: Reward per unit of time, for the average-reward criterion, shape ``(runs,)``.
         trace_decay: The share of each later step's error that a target takes in.
         latest: The last `Stretch` scored, with the weights and their targets, for an optimiser to reuse.
     """
@@ -102,7 +101,6 @@ class FunctionSpaceModel(GibbsModel):
     q: CorrectedQ
     gap: Tensor
     evidence: Tensor
-    gain: Tensor
     trace_decay: float
     latest: tuple[Stretch, Tensor, Tensor] | None = field(default=None, repr=False)
 
@@ -153,12 +151,22 @@ class FunctionSpaceModel(GibbsModel):
         shortfall = ((q_taken - masked(q_next, stretch.next_allowed).amax(-1)) / (2 * gap)).clamp(-30, 0)
         discount, reward = stretch.continues * self.gamma, stretch.reward
         if self.criterion == "average":
-            discount, reward = stretch.continues, reward - self.gain.unsqueeze(-1) * stretch.duration
-        carried = shortfall.exp() * (stretch.linked * discount * self.trace_decay)
+            discount, reward = stretch.continues, reward - self.gain_of(v_next, stretch) * stretch.duration
+        carried = shortfall.exp() * (stretch.linked * stretch.continues * (self.gamma * self.trace_decay))
         one_step = torch.addcmul(reward, discount, v_next)
         # Solving for the targets' excess over `q_taken` keeps a cut-off sum unbiased.
         following = torch.lerp(stretch.next_target, one_step.roll(-1, -1), stretch.adjacent)
         return one_step + backward_sum(carried * (following - q_taken), carried * stretch.adjacent)
+
+    def gain_of(self, values: Tensor, stretch: Stretch) -> Tensor:
+        """Read the gain off state values ``(draws, runs, n)``, as relative value iteration does.
+
+        It is ``1 - gamma`` times their mean, per unit of time. That holds the values at the level of the
+        discounted sources', so an action that was never tried keeps a fair chance.
+        """
+        return (
+            max(1 - self.gamma, 1e-3) * values.sum(-1, keepdim=True) / stretch.duration.sum(-1, keepdim=True)
+        )
 
     def unlinked(self, batch: Batch) -> Stretch:
         """Compute the inputs of separate transitions, whose targets then look one step ahead."""

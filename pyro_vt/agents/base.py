@@ -22,7 +22,7 @@ from pyro_vt.core.seeds import Seed
 from pyro_vt.core.signals import Held
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.core.storage import PathLike, State, load_state, reading, save_state
-from pyro_vt.core.world import checked_step, described, stack_steps
+from pyro_vt.core.world import checked_step, described, require_choice, stack_steps
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -112,7 +112,9 @@ class BaseAgent:
         self._require_idle("Calling act")
         with Held():
             self._arrive(packed)
-            return int(self.learner.act(packed[None], mask)[0]) + self.spaces.first_action
+            action = int(self.learner.act(packed[None], mask)[0])
+        require_choice(action)
+        return action + self.spaces.first_action
 
     def observe(
         self,
@@ -253,6 +255,7 @@ class BaseAgent:
             mask = np.broadcast_to(self.spaces.mask(allowed), (*leading, self.spaces.actions))
             mask = mask.reshape(1, -1, self.spaces.actions).copy()
         actions = self.learner.greedy(packed.reshape(1, -1, self.spaces.size), mask).reshape(leading)
+        require_choice(actions)
         return (actions if leading else int(actions)) + self.spaces.first_action
 
     def evaluate(

@@ -16,6 +16,9 @@ from pyro_vt.core.storage import State
 Policy = Callable[[Array, Array | None, Array], Array]
 """Gives actions ``(runs,)`` from packed observations, masks, and whether each begins an episode."""
 
+NO_ACTION = -1
+"""What a learner chooses where its action values are not finite. No environment ever gets it."""
+
 
 class Learner(Protocol):
     """A method of one's own, for one run. It is built as ``cls(spaces, sources, seed, **settings)``.

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from pyro_vt.core.learner import Steps
+from pyro_vt.core.learner import NO_ACTION, Steps
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.spaces import LARGEST, Array, Spaces, layers
 from pyro_vt.core.storage import State
@@ -39,6 +39,15 @@ def checked_step(
     ended = terminated or (truncated and not np.any(next_allowed))
     mask = None if next_allowed is None or ended else spaces.mask(next_allowed)
     return reward, spaces.pack(next_obs), bool(terminated), bool(truncated), float(duration), mask
+
+
+def require_choice(actions: Array | int) -> None:
+    """Raise if a learner could not choose."""
+    if NO_ACTION in actions if isinstance(actions, np.ndarray) else actions == NO_ACTION:
+        raise ValueError(
+            "The action values here are not finite, so no action was chosen. "
+            "Scale the observations and rewards down, or lower the step size."
+        )
 
 
 def stack_steps(spaces: Spaces, obs: Array, actions: Array, outcomes: Sequence[tuple[Any, ...]]) -> Steps:
@@ -113,10 +122,11 @@ class World:
     def step(self, obs: Array, actions: Array) -> Steps:
         """Take an action in each environment, from the observations that `look` gave."""
         outcomes = [self._step(run, action) for run, action in enumerate(actions.tolist())]
-        return stack_steps(self.spaces, obs, actions, outcomes)
+        return stack_steps(self.spaces, obs, np.maximum(actions, 0), outcomes)  # A failed run has no action.
 
     def _step(self, run: int, action: int) -> tuple[Any, ...]:
         self.obs[run] = None  # Should the step fail, the environment's state is unknown.
+        require_choice(action)
         next_obs, reward, terminated, truncated, info = self.envs[run].step(action + self.spaces.first_action)
         duration, mask = info.get("duration", 1.0), info.get("action_mask")
         outcome = checked_step(self.spaces, reward, next_obs, terminated, truncated, duration, mask)
@@ -150,6 +160,8 @@ class World:
         """Restore `state_dict`."""
         self.episodes, self.obs, self.masks = state["episodes"], state["obs"], state["masks"]
         self._marks = state["marks"]
+        if any(obs is not None and self.spaces.check(obs).shape != (self.spaces.size,) for obs in self.obs):
+            raise ValueError("its last observation does not fit its spaces")
 
 
 def _mark(env: gym.Env[Any, Any]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pyro_vt.core.storage import State, load_state
+from pyro_vt.core.storage import State, load_state, reading
 from pyro_vt.experiments.config import Experiment
 
 if TYPE_CHECKING:
@@ -33,10 +33,16 @@ def chunks_of(experiment: Experiment) -> list[Chunk]:
 
 def load_chunk(path: Path) -> State:
     """Read a saved chunk."""
+    import pandas as pd
+
     try:
-        return {"unfinished": [], "evaluations": {}, "trust": {}, "diagnostics": {}} | load_state(
+        state = {"unfinished": [], "evaluations": {}, "trust": {}, "diagnostics": {}} | load_state(
             path, "chunk"
         )
+        with reading(path, "chunk"):
+            for name in (*TABLES, "runs"):
+                pd.DataFrame(state[name])
+            return state | {"label": str(state["label"]), "seconds": float(state["seconds"])}
     except ValueError as error:
         raise ValueError(
             f"{error} Without that file, the experiment's command does its runs again."

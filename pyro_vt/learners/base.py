@@ -10,12 +10,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from pyro_vt.core.learner import BatchLearner, Setup
+from pyro_vt.core.learner import NO_ACTION, BatchLearner, Setup
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Array
 from pyro_vt.learners.replay import Replay
-from pyro_vt.models import QFunction, masked
+from pyro_vt.models import QFunction
 
 ROWS_AT_ONCE = 2048
 """Observations evaluated together, which bounds the memory of a large query."""
@@ -81,9 +81,11 @@ class QLearner(BatchLearner):
         return torch.as_tensor(self.setup.spaces.encode(obs), device=self.setup.device)
 
     def best(self, values: Tensor, allowed: Array | None) -> Array:
-        """Return the position of the largest allowed value along the last axis."""
-        mask = None if allowed is None else torch.as_tensor(allowed, device=values.device)
-        return masked(values, mask).cpu().numpy().argmax(-1)
+        """Return the position of the largest allowed value along the last axis, or `NO_ACTION`."""
+        scores = values.cpu().numpy()
+        if allowed is not None:
+            scores = np.where(allowed, scores, -np.inf)
+        return np.where(np.isfinite(scores.max(-1)), scores.argmax(-1), NO_ACTION)
 
     @torch.no_grad()
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
@@ -95,12 +97,12 @@ class QLearner(BatchLearner):
         """Summarise `draws` draws of the values at packed `obs`; arrays are ``(runs, n, actions)``."""
         sampler, summaries = self.value_sampler(draws), []
         for piece in self.encode(obs).split(max(16 * ROWS_AT_ONCE // draws, 1), dim=1):
-            values = sampler(piece)
-            best = (values == values.amax(-1, keepdim=True)).float()
+            values = sampler(piece).double()  # Squares of large values overflow a float.
+            best = (values == values.amax(-1, keepdim=True)).double()
             mean = values.mean(0)
             std = (values - mean).square().mean(0).sqrt()
             summaries.append(torch.stack([mean, std, (best / best.sum(-1, keepdim=True)).mean(0)]))
-        return QValues(*torch.cat(summaries, dim=2).cpu().numpy())
+        return QValues(*torch.cat(summaries, dim=2).float().cpu().numpy())
 
 
 class TorchStreams:

@@ -6,12 +6,14 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.infer import SVI
 from torch import Tensor
 
 from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.spaces import Array
+from pyro_vt.core.storage import State
 from pyro_vt.inference.elbo import KLBoundELBO
 from pyro_vt.inference.scope import Scope
 from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, TorchStreams
@@ -82,6 +84,11 @@ class PosteriorLearner(QLearner):
 
     def values(self, obs: Tensor) -> Tensor:
         return self.model.q(self.mean_weights(), obs)
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        if any(isinstance(x, np.ndarray) and np.isnan(x).any() for x in state["guide"].values()):
+            raise ValueError("its guide is not finite")
 
     def metrics(self) -> dict[str, Array]:
         terms = {name: term.cpu().numpy().reshape(-1) for name, term in self.elbo.terms.items()}

@@ -112,4 +112,8 @@ class Replay:
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
         self.total, self._rows = state["total"], state["rows"].copy()
+        _, held, width = self._rows.shape
+        sound = width in (self._plain, self._plain + self.spaces.actions) and np.isfinite(self._rows).all()
+        if not sound or self.total < 0 or held != max(len(self), 1):
+            raise ValueError(f"its replay does not hold the {len(self)} transitions that it counts")
         self._streams.load_state_dict(state["streams"])

@@ -1,6 +1,6 @@
 """Epsilon-greedy TD learning of one Q-function: ``nt``, ``ddqn``, ``ft`` and ``ft-greedy``."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -107,8 +107,8 @@ def _starting_point(setup: Setup, settings: TDSettings, run: int) -> tuple[QFunc
 class TDLearner(QLearner):
     """Minimises the squared TD error of one weight vector per run, by Adam."""
 
-    settings_type = TDSettings
-    parts = ("replay", "exploration", "weights", "frozen", "adam", "logged")
+    settings_type: ClassVar[type[TDSettings]] = TDSettings
+    parts: ClassVar[tuple[str, ...]] = ("replay", "exploration", "weights", "frozen", "adam", "logged")
     settings: TDSettings
     starting_point = staticmethod(_starting_point)
 

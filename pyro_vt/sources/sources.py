@@ -227,7 +227,10 @@ class Sources:
             except MissingModuleError as error:
                 raise ValueError(f"Source {member['name']!r} {error}") from None
             members.append(Source(**member | {"q": q, "weights": torch.as_tensor(member["weights"])}))
-        return cls(members, Spaces.from_state(state["spaces"]), state["gamma"], state["family"])
+        spaces = Spaces.from_state(state["spaces"])
+        for source in {member.q: member for member in reversed(members)}.values():
+            _require_fit(source, spaces)
+        return cls(members, spaces, state["gamma"], state["family"])
 
     def _repr_html_(self) -> str:
         from pyro_vt.inspection.displays import sources_html
@@ -237,6 +240,16 @@ class Sources:
     def __repr__(self) -> str:
         shown = ", ".join(self.names[:5]) + (", ..." if len(self) > 5 else "")
         return f"Sources({len(self)}: {shown})"
+
+
+@torch.no_grad()
+def _require_fit(source: Source, spaces: Spaces) -> None:
+    try:
+        shape = source.q(source.weights, torch.as_tensor(spaces.encode(spaces.example[None]))).shape
+    except RuntimeError:
+        shape = None
+    if shape != (1, spaces.actions):
+        raise ValueError(f"Source {source.name!r} does not fit {spaces}.")
 
 
 def chosen_names(given: Sequence[str] | None, defaults: Sequence[str]) -> Sequence[str]:

@@ -72,7 +72,6 @@ class FVTLearner(PosteriorLearner):
             psi=0.0,
             gap=gap,
             evidence=gap.new_tensor(self.chooser.evidence),
-            gain=torch.zeros_like(gap),
             **{name: getattr(settings, name) for name in ("lam", "kappa", "criterion", "trace_decay")},
         )
         self.guide = TrustGuide(
@@ -220,9 +219,6 @@ class FVTLearner(PosteriorLearner):
         bases, features = self.q.inputs(obs)
         novelty = 1 / (features @ features.mT).clamp_min(0).pow(4).sum(-1).clamp_min(0.1)
         model.gap = _action_gap(bases)
-        latest = self.replay.at(positions[None, -LONGEST_WAIT:] % self.replay.capacity)
-        assert latest.duration is not None
-        model.gain = latest.reward.sum(-1) / latest.duration.sum(-1)
         self.chooser.regroup(
             *(x.cpu().numpy() for x in (bases[:, :, :-1], novelty, model.gap)), afresh=afresh
         )
@@ -251,13 +247,13 @@ class FVTLearner(PosteriorLearner):
         return self.q.of_run(run), self.mean_weights()[run].clone()
 
     def state_dict(self) -> State:
-        scales = {"gap": self.model.gap, "gain": self.model.gain}
+        scales = {"gap": self.model.gap}
         return super().state_dict() | {"guide": self.guide.state_dict(), "terms": self.elbo.terms, **scales}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         tensor = self.model.gap.new_tensor
-        self.model.gap, self.model.gain = tensor(state["gap"]), tensor(state["gain"])
+        self.model.gap = tensor(state["gap"])
         self.elbo.terms = {name: tensor(term) for name, term in state["terms"].items()}
         self.guide.load_state_dict({name: torch.as_tensor(value) for name, value in state["guide"].items()})
         self._renew_prior()

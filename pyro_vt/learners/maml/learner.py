@@ -68,7 +68,7 @@ class MAMLLearner(BatchLearner):
     def __init__(self, setup: Setup, settings: MAMLSettings) -> None:
         super().__init__(setup, settings)
         network = new_architecture(setup.spaces, TDSettings(hidden=settings.hidden, grid=settings.grid))
-        self.policy = Policy(network, settings.inner_lr)
+        self.actor = Policy(network, settings.inner_lr)
         initial = network.initial(TorchStreams(setup.seeds, "initial").generators[0])
         self.weights = initial.repeat(setup.runs, 1).to(setup.device)
         self.draws = Streams(setup.seeds, "exploration")
@@ -96,7 +96,7 @@ class MAMLLearner(BatchLearner):
                 self._outer_step(playground)
 
     def _outer_step(self, playground: Playground) -> None:
-        policy, weights = self.policy, self.weights[0].clone()
+        policy, weights = self.actor, self.weights[0].clone()
         shared = weights.expand(self.settings.meta_batch, -1)
         before = self._experience(playground.play(partial(policy.sample, shared)))
         played = playground.play(partial(policy.sample, policy.adapted(shared, before)))
@@ -107,7 +107,7 @@ class MAMLLearner(BatchLearner):
         self.meta_returns.append(float((played.reward @ discounts).mean()))
 
     def _experience(self, episodes: Episodes) -> Experience:
-        setup, features = self.setup, self.policy.network.features
+        setup, features = self.setup, self.actor.network.features
         return Experience.of(
             episodes, features, gamma=setup.gamma, trace=self.settings.trace, device=setup.device
         )
@@ -120,11 +120,11 @@ class MAMLLearner(BatchLearner):
 
     def act(self, obs: Array, allowed: Array | None) -> Array:
         inputs = self._encode(obs[:, None], allowed)
-        return self.policy.sample(self.weights, inputs, self.draws.uniform(1))[:, 0]
+        return self.actor.sample(self.weights, inputs, self.draws.uniform(1))[:, 0]
 
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
         inputs = torch.as_tensor(self._encode(obs, allowed), device=self.setup.device)
-        return self.policy.network(self.weights, inputs).argmax(-1).cpu().numpy()
+        return self.actor.network(self.weights, inputs).argmax(-1).cpu().numpy()
 
     def observe(self, steps: Steps) -> None:
         rows = np.column_stack([self._encode(steps.obs, None), steps.action, steps.reward]).tolist()
@@ -142,7 +142,7 @@ class MAMLLearner(BatchLearner):
             at = 0, index, slice(len(rows))
             batch.obs[at], batch.action[at], batch.reward[at] = rows[:, :-2], rows[:, -2], rows[:, -1]
             batch.alive[at] = True
-        self.weights[run] = self.policy.adapted(self.weights[run, None], self._experience(batch))[0]
+        self.weights[run] = self.actor.adapted(self.weights[run, None], self._experience(batch))[0]
         self.updates[run] += 1
 
     def interrupt(self, run: int) -> None:
