@@ -73,7 +73,7 @@ class ConvNet(Looped):
 
     @cached_property
     def blocks(self) -> dict[str, tuple[int, ...]]:
-        blocks = {}
+        blocks: dict[str, tuple[int, ...]] = {}
         for number, image in enumerate(self.images):
             for layer, shape in enumerate(image.layers()):
                 name = f"image{number}_layer{layer}"

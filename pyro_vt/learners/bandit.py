@@ -103,7 +103,7 @@ class BanditLearner(TDLearner):
         earned += self.setup.gamma**length * steps.reward
         length += 1
         super().observe(steps)
-        for run in np.flatnonzero(steps.terminated | steps.truncated | (length >= self.window)):
+        for run in np.flatnonzero(steps.terminated | steps.truncated | (length >= self.window)).tolist():
             self._credit(run, earned[run])
             self._switch(run, self._choose(run, predicted[run]))
             self.current[:, run] = 0

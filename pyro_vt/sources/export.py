@@ -47,7 +47,10 @@ def export(q: QFunction, weights: Tensor, spaces: Spaces) -> nn.Module:
         module = fx.symbolic_trace(_Structured(graph, weights, layout, q.actions)).eval()
         for rows in (slice(1), slice(None), [0, 1, 2] * 5):
             torch.testing.assert_close(
-                module(layout.decode(obs[rows])), expected[rows], rtol=1e-4, atol=1e-4 * expected.abs().max()
+                module(layout.decode(obs[rows])),
+                expected[rows],
+                rtol=1e-4,
+                atol=1e-4 * float(expected.abs().max()),
             )
     except (RuntimeError, AssertionError, TypeError) as error:
         raise ValueError(

@@ -9,7 +9,6 @@ from gymnasium import spaces as gs
 from torch import nn
 
 import pyro_vt as vt
-from pyro_vt.agents.methods import METHODS
 
 ALONE = """
 import sys
@@ -42,7 +41,7 @@ def rooms_agent(method, own=False):
 
 def test_exported_modules_run_in_a_process_without_the_package(tmp_path):
     obs = 10 * torch.rand(3, 9, 2, generator=torch.Generator().manual_seed(0))
-    agents = [rooms_agent("1-mgvt"), *(rooms_agent(x, own=True) for x in ("gpi", "fvt") if x in METHODS)]
+    agents = [rooms_agent("1-mgvt"), *(rooms_agent(x, own=True) for x in ("gpi", "fvt"))]
     cases = [
         (
             agent.export(),
@@ -87,7 +86,7 @@ def test_a_module_that_branches_on_its_input_is_refused_rather_than_recorded_wro
         agent.export()
 
 
-@pytest.mark.parametrize("method", [x for x in ("mean", "gpi", "bandit", "fvt") if x in METHODS])
+@pytest.mark.parametrize("method", ["mean", "gpi", "bandit", "fvt"])
 def test_a_finished_agent_joins_a_set_as_it_was(method, tmp_path):
     agent, obs = rooms_agent(method, own=True), np.random.default_rng(0).uniform(0, 10, (50, 2))
     expected = agent.predict(obs)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium import spaces as gs
 from torch import Tensor
@@ -101,7 +102,7 @@ def _transposed(spaces: Spaces, images: list[Image]) -> Spaces:
     for key, part in parts.items():
         for image in images:
             if image.start == start and image.channels_last:
-                parts[key] = gs.Box(0, 255, (image.height, image.width, image.channels), "uint8")  # type: ignore[arg-type]
+                parts[key] = gs.Box(0, 255, (image.height, image.width, image.channels), np.uint8)
         start += gs.flatdim(part)
     return Spaces(parts.get("") or gs.Dict(list(parts.items())), spaces.action_space)
 
