@@ -83,7 +83,7 @@ class CorrectedQ(QFunction):
         return torch.cat([values, state_value, learned], dim=-2), features
 
     def combine(self, weights: Tensor, bases: Tensor, features: Tensor) -> Tensor:
-        """Compute values ``(*draws, runs, n, actions)`` from `inputs` and weights ``(*draws, runs, size)``."""
+        """Give values ``(*draws, runs, n, actions)`` from `inputs` and weights ``(*draws, runs, size)``."""
         runs, n = features.shape[:2]
         trust, correction = (
             weights.reshape(-1, runs, self.size).transpose(0, 1).tensor_split([self.bases], -1)

@@ -113,7 +113,7 @@ class FVTLearner(PosteriorLearner):
         return self._seen[1]
 
     def _drawn_values(self, obs: Array) -> Tensor:
-        """Give the values ``(runs, actions)`` under the trial's draw, which follows the guide as it learns."""
+        """Give the values ``(runs, actions)`` under the trial's draw, which moves with the guide."""
         inputs, guide = self._inputs(obs), self.guide
         if self._drawn is None:
             self._drawn = guide.means(torch.as_tensor(self.chooser.acting, device=guide.loc.device)[:, None])
@@ -260,7 +260,7 @@ class FVTLearner(PosteriorLearner):
 
 
 def _action_gap(bases: Tensor) -> Tensor:
-    """Average how far each source's best action stands above its mean one, over ``(runs, n, bases, actions)``."""
+    """Average how far a source's best action stands above its mean, over ``(runs, n, bases, actions)``."""
     values = bases[:, :, :-2]
     gap = (values.amax(-1) - values.mean(-1)).mean((1, 2))
     return torch.maximum(gap, 1e-5 * values.abs().mean((1, 2, 3))).clamp_min(1e-9)

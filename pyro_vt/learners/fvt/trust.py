@@ -106,7 +106,7 @@ class Trust:
     def regroup(self, values: Array, novelty: Array, gap: Array, *, afresh: bool) -> None:
         """Cluster the sources by their values ``(runs, states, bases, actions)`` at visited states.
 
-        States count by their `novelty` ``(runs, states)``, so that a place where the agent lingered counts once.
+        States count by their `novelty` ``(runs, states)``, so a place where the agent lingered counts once.
         Each run goes on with the candidate nearest to its present one or, if `afresh`, the most probable.
         """
         rows = np.arange(len(values))
