@@ -46,6 +46,7 @@ class TrustGuide(Guide):
         self, model: Any, *args: Any, bases: int, actions: int, generators: Generators = None
     ) -> None:
         self.bases, self.actions = bases, actions
+        self._fitted_draw: list[Tensor] = []
         super().__init__(model, *args, generators=generators)
 
     def _setup(self, prior: Distribution) -> None:
@@ -70,7 +71,9 @@ class TrustGuide(Guide):
 
     def means(self, components: Tensor | None = None) -> Tensor:
         """Return the means ``(runs, k, size)`` of the components numbered ``(runs, k)``, or of all."""
-        trusts = self.trusts if components is None else self.trusts.take_along_dim(components[..., None], 1)
+        trusts = self.trusts
+        if components is not None:
+            trusts = trusts.gather(1, components.unsqueeze(-1).expand(-1, -1, self.bases))
         fit = torch.baddbmm(self.loc.flatten(1).unsqueeze(1), trusts, self.base_fits.flatten(2), alpha=-1)
         return torch.cat([trusts, fit * trusts[..., -1:]], dim=-1)
 
@@ -99,9 +102,14 @@ class TrustGuide(Guide):
         """Draw weights; if `fused`, only the `fitted` component's mean, all that a closed-form step needs."""
         if fused:
             weights = self.means(self.fitted.unsqueeze(-1)).view(1, *self.batch_shape, self.size)
+            self._fitted_draw[:] = [] if weights.requires_grad else [weights]
         else:
             weights = self._draw(particles, self.generators)
         return weights, weights.new_full(weights.shape[:-1], 1 / len(weights))
+
+    def is_fitted_draw(self, weights: Tensor) -> bool:
+        """Say whether `weights` is the very tensor that the last fused `draw` gave."""
+        return any(draw is weights for draw in self._fitted_draw)
 
     def kl(self, prior: Distribution, *, tighten: int = 0, fused: bool = False) -> Tensor:
         """Pair each component with the prior's own; if `fused`, give only the `fitted` component's term."""

@@ -13,6 +13,8 @@ from .qfunctions import MLP, QFunction
 
 FOURIER_SHARE = 1 / 3
 """The share of the features' squared length that the Fourier features take, where there are any."""
+MOST_HIDDEN, FEWEST_ROWS = 2**20, 64
+"""Observations go through the sources in pieces of about this many hidden values, but no fewer rows."""
 
 
 @dataclass(eq=False)
@@ -64,6 +66,12 @@ class CorrectedQ(QFunction):
 
     def hidden(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Give the sources' values ``(runs, n, sources, actions)`` and hidden layers ``(runs, n, kept)``."""
+        if self.projection is not None:
+            rows = max(MOST_HIDDEN // (obs.shape[0] * self.projection.shape[0]), FEWEST_ROWS)
+            if obs.shape[1] > rows:
+                each = zip(*map(self.hidden, obs.split(rows, dim=1)), strict=True)
+                values, hidden = (torch.cat(pieces, dim=1) for pieces in each)
+                return values, hidden
         values, hidden = self.sources.each(self.source_weights, obs)
         return values, hidden if self.projection is None else hidden @ self.projection
 

@@ -68,7 +68,11 @@ class Ensemble(QFunction):
                 features[q.features] = last[0]
             else:
                 features[group] = last.movedim(0, -2).flatten(-2)
-        return torch.cat(values, -2), torch.cat(list(features.values()), -1)
+        return _joined(values, -2), _joined(list(features.values()), -1)
 
     def spec(self) -> dict[str, Any]:
         return {"kind": "Ensemble", "members": [q.spec() for q in self.members], "combine": self.combine}
+
+
+def _joined(pieces: list[Tensor], axis: int) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)

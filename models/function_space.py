@@ -126,7 +126,7 @@ class FunctionSpaceModel(GibbsModel):
         stretch = batch if isinstance(batch, Stretch) else self.unlinked(batch)
         flat = weights.reshape(-1, len(self.gap), self.q.size)
         targets = self.targets(flat.detach() if self.psi == 0 else flat, stretch)
-        self.latest = stretch, flat.detach(), targets.detach()
+        self.latest = stretch, weights, targets.detach()
         if 0 < self.psi < 1:
             targets = torch.lerp(targets.detach(), targets, self.psi)
         return (targets - self.taken(flat, stretch)).view(*weights.shape[:-1], -1)
@@ -180,7 +180,7 @@ def stretch_of(batch: Batch, now: tuple[Tensor, Tensor], later: tuple[Tensor, Te
     zero = torch.zeros_like(batch.reward)
     return Stretch(
         features=now[1],
-        bases=now[0].take_along_dim(batch.action[..., None, None], -1).squeeze(-1),
+        bases=now[0].gather(-1, batch.action[..., None, None].expand(*now[0].shape[:-1], 1)).squeeze(-1),
         next_features=later[1],
         next_bases=later[0],
         next_allowed=batch.next_allowed,

@@ -59,7 +59,8 @@ class Agent(BaseAgent):
             draws: Posterior draws to summarise. They are the same on every call.
         """
         packed = self.spaces.pack_many(obs)
-        summary = self.learner.q_values(packed.reshape(1, -1, self.spaces.size), draws)
+        with self.learner.threads():
+            summary = self.learner.q_values(packed.reshape(1, -1, self.spaces.size), draws)
         return QValues(*(part.reshape(*packed.shape[:-1], self.spaces.actions) for part in summary))
 
     def trust(self) -> dict[str, float]:

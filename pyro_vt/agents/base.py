@@ -110,7 +110,7 @@ class BaseAgent:
         packed = self.spaces.pack(obs)
         mask = None if allowed is None else self.spaces.mask(allowed)[None]
         self._require_idle("Calling act")
-        with Held():
+        with Held(), self.learner.threads():
             self._arrive(packed)
             action = int(self.learner.act(packed[None], mask)[0])
         require_choice(action)
@@ -168,7 +168,7 @@ class BaseAgent:
         if not hasattr(log, "steps"):
             raise TypeError(f"fit takes vt.Transitions.from_frame(...), got a {type(log).__name__}.")
         steps = log.steps(self.spaces)
-        with Held():
+        with Held(), self.learner.threads():
             self.learner.fit(steps)
 
     def learn(

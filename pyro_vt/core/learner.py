@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -150,6 +151,10 @@ class BatchLearner(ABC):
     def interrupt(self, run: int) -> None:  # noqa: B027
         """Note that a run's next transition will not follow from its last."""
 
+    def threads(self) -> AbstractContextManager[None]:
+        """Return the context in which to call this learner, which may limit Torch's threads."""
+        return nullcontext()
+
     def metrics(self) -> dict[str, Array]:
         """Return named diagnostics of the latest step, each of shape ``(runs,)``."""
         return {}
@@ -213,6 +218,9 @@ class Separately(BatchLearner):
 
     def interrupt(self, run: int) -> None:
         self.learners[run].interrupt(0)
+
+    def threads(self) -> AbstractContextManager[None]:
+        return self.learners[0].threads()
 
     def metrics(self) -> dict[str, Array]:
         each = [learner.metrics() for learner in self.learners]

@@ -8,6 +8,7 @@ import numpy as np
 
 from pyro_vt.core.history import History
 from pyro_vt.core.learner import BatchLearner, Steps
+from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 from pyro_vt.core.world import World
 
@@ -57,7 +58,9 @@ class Loop:
     def _step(self) -> Steps:
         try:
             obs, allowed = self.world.look()
-            return self.world.step(obs, self.learner.act(obs, allowed))
+            with self.learner.threads():
+                actions = self.learner.act(obs, allowed)
+            return self.world.step(obs, actions)
         except BaseException as error:
             self._chained = [True] * len(self._chained)  # An action may be waiting for its outcome.
             where = f"At step {self.history.steps + 1}"
@@ -80,12 +83,18 @@ class Loop:
     def observe(self, steps: Steps) -> None:
         """Learn from, and record, one transition of each run."""
         self.torn = True
-        self.learner.observe(steps)
+        with self.learner.threads():
+            self.learner.observe(steps)
         self.history.record(steps)
         self._chained = (~(steps.terminated | steps.truncated)).tolist()
         self.torn = False
-        if self.history.wants_metrics and (metrics := self.learner.metrics()):
+        if self.history.wants_metrics and (metrics := self.metrics()):
             self.history.record_metrics(metrics)
+
+    def metrics(self) -> dict[str, Array]:
+        """Return the learner's diagnostics of the latest step."""
+        with self.learner.threads():
+            return self.learner.metrics()
 
     def interrupt(self, run: int) -> None:
         """End a run's episode where it stands, so that nothing joins it to the next."""

@@ -21,7 +21,7 @@ def reports(loop: Loop, last: Steps) -> list[dict[str, Any]]:
     ``length``, ``return`` and ``discounted_return``.
     """
     history = loop.history
-    metrics = {name: values.tolist() for name, values in loop.learner.metrics().items()}
+    metrics = {name: values.tolist() for name, values in loop.metrics().items()}
     ended = history.just_ended()
     return [
         {"step": history.steps, "reward": reward, **ended.get(run, {})}

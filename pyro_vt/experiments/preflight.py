@@ -12,6 +12,7 @@ from pyro_vt.core.spaces import Spaces
 from pyro_vt.experiments.config import Experiment
 from pyro_vt.experiments.family import Family
 from pyro_vt.experiments.solve import Training
+from pyro_vt.learners.base import require_device
 from pyro_vt.learners.td import TDSettings, new_architecture
 from pyro_vt.sources.sources import Source, Sources
 
@@ -23,10 +24,7 @@ def preflight(experiment: Experiment) -> None:
     family, plan = experiment.family, experiment.plan
     seeds = [Seed(plan.seed, run) for run in range(min(plan.runs, TARGETS_TRIED))]
     spaces = family.spaces_of([family.target(seed) for seed in seeds])
-    try:
-        torch.zeros(1, device=plan.device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"The device {plan.device!r} cannot be used here: {error}") from None
+    require_device(plan.device)
     if family.trains:
         family = dataclasses.replace(family, sources=_stand_ins(family, spaces))
     if family.pool is not None:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pyro_vt.core.settings import import_extra
+from pyro_vt.core.threads import one_thread
 
 Result = TypeVar("Result")
 
@@ -59,15 +60,8 @@ def in_parallel(
 
 def _on_one_thread(work: Callable[..., Result], job: tuple[Any, ...]) -> Result:
     """Run a job so that its arithmetic, and so its result, does not depend on the machine's cores."""
-    import torch
-
-    with _ONE_AT_A_TIME:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            return work(*job)
-        finally:
-            torch.set_num_threads(threads)
+    with _ONE_AT_A_TIME, one_thread():
+        return work(*job)
 
 
 def _client(scheduler: str) -> Any:

@@ -3,6 +3,8 @@
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from pyro_vt.core.learner import NO_ACTION, BatchLearner, Setup
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Array
+from pyro_vt.core.threads import one_thread
 from pyro_vt.learners.replay import Replay
 from pyro_vt.models import QFunction
 
@@ -21,6 +24,19 @@ ROWS_AT_ONCE = 2048
 """Observations evaluated together, which bounds the memory of a large query."""
 MOST_FIT_UPDATES = 2_000
 """A log earns one update for each transition, up to this many."""
+WORTH_THREADS = 50_000
+"""Networks with fewer weights run on one thread. Waking others costs more than their small operations."""
+
+
+def require_device(device: str) -> None:
+    """Refuse a device that Torch does not know, or that this machine or build of Torch lacks."""
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"The device {device!r} cannot be used: {str(error).strip():.200}. "
+            'Use device="cpu", or install a build of Torch that suits this machine\'s GPU.'
+        ) from None
 
 
 class QSettings(Settings):
@@ -52,10 +68,7 @@ class QLearner(BatchLearner):
 
     def __init__(self, setup: Setup, settings: Any) -> None:
         super().__init__(setup, settings)
-        try:
-            torch.empty(0, device=setup.device)
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"The device {setup.device!r} cannot be used: {error!s:.200}") from None
+        require_device(setup.device)
         for sources in setup.sources:
             if sources is not None:
                 setup.spaces.require_match(sources.spaces, "the sources")
@@ -68,6 +81,14 @@ class QLearner(BatchLearner):
     @abstractmethod
     def point_estimate(self, run: int) -> tuple[QFunction, Tensor]:
         """Return an architecture and weights that compute one run's `values`."""
+
+    @cached_property
+    def network_size(self) -> int:
+        """The number of weights of the largest network that a step evaluates."""
+        return max((source.q.size for sources in self.setup.sources for source in sources or ()), default=0)
+
+    def threads(self) -> AbstractContextManager[None]:
+        return one_thread() if self.network_size < WORTH_THREADS else nullcontext()
 
     def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
         """Fix `count` draws of the Q-function, as a map from observations to ``(draws, runs, n, actions)``.
@@ -89,8 +110,11 @@ class QLearner(BatchLearner):
 
     @torch.no_grad()
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
-        pieces = self.encode(obs).split(ROWS_AT_ONCE, dim=1)
-        return self.best(torch.cat([self.values(piece) for piece in pieces], dim=1), allowed)
+        inputs = self.encode(obs)
+        with self.threads():
+            if obs.shape[1] <= ROWS_AT_ONCE:
+                return self.best(self.values(inputs), allowed)
+            return self.best(torch.cat([self.values(x) for x in inputs.split(ROWS_AT_ONCE, 1)], 1), allowed)
 
     @torch.no_grad()
     def q_values(self, obs: Array, draws: int) -> QValues:

@@ -116,6 +116,7 @@ class TDLearner(QLearner):
         super().__init__(setup, settings)
         starts = [self.starting_point(setup, settings, run) for run in range(setup.runs)]
         self.q = starts[0][0]
+        self.network_size = self.q.size
         self.weights = torch.stack([weights for _, weights in starts]).to(setup.device).requires_grad_()
         self.frozen = self.weights.detach().clone()
         self.adam = Adam(self.weights, settings.lr)

@@ -106,6 +106,7 @@ class FVTLearner(PosteriorLearner):
         self._drawn: Tensor | None = None
         self._values: Tensor | None = None
 
+    @torch.inference_mode()
     def _inputs(self, obs: Array) -> Inputs:
         """Compute the inputs of one state per run. The last ones are kept, since each is needed thrice."""
         if self._seen is None or not np.array_equal(self._seen[0], obs):
@@ -124,7 +125,7 @@ class FVTLearner(PosteriorLearner):
             self._values = self.q.combine(self._drawn[:, 0], *inputs)[:, 0]
         return self._values
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(self, obs: Array, allowed: Array | None) -> Array:
         return self.best(self._drawn_values(obs), allowed)
 
@@ -145,7 +146,8 @@ class FVTLearner(PosteriorLearner):
                 self.deviates[run].normal_(generator=self.noise.generators[run])
             self._follow()
         if self.window.total - self.window.absorbed >= self._period or self.window.total >= self.next_rebuild:
-            self.update(self.sample_batch())
+            with torch.inference_mode():
+                self.update(self.sample_batch())
         if self.window.total >= self.next_rebuild:
             self._rebuild(afresh=self.window.total <= SETTLING)
 

@@ -41,7 +41,7 @@ class NaturalGradient(PyroOptim):
         """The variance of a TD error, as a multiple of a correction weight's prior variance."""
         return self.model.lam / 2
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         guide, window = self.guide, self.window
         guide.loc.grad = None
@@ -72,10 +72,10 @@ class NaturalGradient(PyroOptim):
 
     def _targets(self, stretch: Stretch) -> Tensor:
         """Return the targets at the fitted mean, which the ELBO has usually just computed."""
-        mean = self.guide.means(self.guide.fitted.unsqueeze(-1)).transpose(0, 1)
         latest, self.model.latest = self.model.latest, None
-        if latest is not None and latest[0] is stretch and torch.equal(latest[1], mean):
+        if latest is not None and latest[0] is stretch and self.guide.is_fitted_draw(latest[1]):
             return latest[2][0]
+        mean = self.guide.means(self.guide.fitted.unsqueeze(-1)).transpose(0, 1)
         return self.model.targets(mean, stretch)[0]
 
     def _absorb(self, features: Tensor, whitened: Tensor, spread: Tensor, observed: Tensor) -> None:
