@@ -5,7 +5,22 @@ from pathlib import Path
 
 import pytest
 
+import pyro_vt as vt
+
 ROOT = Path(__file__).parents[1]
+
+LAYERS = [
+    {"envs", "models", "guides", "core", "presets"},
+    {"families", "inference", "logs"},
+    {"sources", "theory"},
+    {"learners"},
+    {"agents"},
+    {"plots"},
+    {"hierarchy", "inspection"},
+    {"experiments"},
+    {"reproduce"},
+    {"cli"},
+]
 
 
 def imported_packages(folder):
@@ -23,6 +38,41 @@ def imported_packages(folder):
 )
 def test_the_outer_folders_import_only_their_own_libraries(folder, libraries):
     assert set(imported_packages(folder)) - sys.stdlib_module_names == libraries
+
+
+def imported_on_loading(path):
+    """Name the sub-packages that a module needs at its top. A method may still delegate upward."""
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [(prefix + alias.name).split(".") for alias in node.names]
+            yield from (name[1] for name in names if name[0] == "pyro_vt" and len(name) > 1)
+
+
+def test_sub_packages_import_only_from_layers_below_their_own():
+    height = {name: level for level, layer in enumerate(LAYERS) for name in layer}
+    upward = [
+        f"{path.relative_to(ROOT)} imports {other}"
+        for package in (ROOT / "pyro_vt").iterdir()
+        for path in package.rglob("*.py")
+        for other in imported_on_loading(path)
+        if other != package.name and height[other] >= height[package.name]
+    ]
+
+    assert upward == []
+
+
+def test_type_checkers_see_the_names_that_load_lazily():
+    tree = ast.parse(Path(vt.__file__).read_text(encoding="utf-8"))
+    shown = {
+        alias.asname: node.module
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if alias.asname
+    }
+
+    assert shown == {name: getattr(vt, name).__module__ for name in vt.__all__} | {"plots": "pyro_vt"}
 
 
 def test_importing_the_package_and_its_command_line_loads_nothing_heavy():

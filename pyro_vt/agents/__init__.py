@@ -1,1 +1,1 @@
-"""The one-run interface that users hold, and the table of method names."""
+"""The one-run interface that users hold, the table of method names, and training sources with those."""

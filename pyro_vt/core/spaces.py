@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 
-LARGEST = float(np.finfo(np.float32).max)
-"""Learners compute in float32, so a larger number is as bad as an infinite one."""
+LARGEST = 1e30
+"""Learners add numbers up in float32, so a larger one is as bad as an infinite one."""
 
 _SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of them"
 
@@ -102,7 +102,7 @@ class Spaces:
     def check(self, packed: Array) -> Array:
         """Return packed observations, or raise if one is not finite or names no category."""
         if packed.size and not abs(packed).max() <= LARGEST:
-            raise ValueError(f"The observation is NaN or infinite: {packed}.")
+            raise ValueError(f"The observation is NaN or infinite, or beyond {LARGEST}: {packed}.")
         if self._whole.size:
             whole = packed.take(self._whole, axis=-1)
             if (np.minimum(np.maximum(np.rint(whole), self._first), self._last) != whole).any():

@@ -32,7 +32,7 @@ def checked_step(
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"The reward must be one number, got {reward!r:.80}.") from None
     if not abs(reward) <= LARGEST:
-        raise ValueError(f"The reward is {reward}.")
+        raise ValueError(f"The reward is {reward}, but must be finite and within {LARGEST}.")
     if not 0 < duration < math.inf:
         raise ValueError(f"The duration must be positive and finite, got {duration}.")
     # Where no action follows, none need be legal.

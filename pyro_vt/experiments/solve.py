@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from pyro_vt.agents.methods import Method
+from pyro_vt.agents.training import train
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.experiments.describing import plain
@@ -18,7 +19,6 @@ from pyro_vt.experiments.family import Family, Task
 from pyro_vt.experiments.reading import known_keys
 from pyro_vt.experiments.workers import in_parallel
 from pyro_vt.sources.sources import Sources
-from pyro_vt.sources.training import train
 
 _SUPPLIED = ("envs", "eval_envs", "tasks", "first_run", "gamma", "progress")
 

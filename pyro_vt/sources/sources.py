@@ -86,8 +86,8 @@ class Sources:
 
     @staticmethod
     def train(envs: Sequence[gym.Env[Any, Any]], steps: int, **options: Any) -> "Sources":
-        """Solve each environment here; see `pyro_vt.sources.training.train` for the options."""
-        from pyro_vt.sources.training import train
+        """Solve each environment here; see `pyro_vt.agents.training.train` for the options."""
+        from pyro_vt.agents.training import train
 
         return train(envs, steps, **options)
 
