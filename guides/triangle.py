@@ -118,14 +118,10 @@ class Triangle(nn.Parameter):
 
     @staticmethod
     def _scale_and_add(panels: Panels, scaling: Tensor, left: Tensor, right: Tensor) -> None:
-        # Under an isotropic prior all rows shrink alike, and the product's own pass can do that.
-        low, high = map(float, scaling.aminmax()) if scaling.is_cpu else (0.0, 1.0)
-        scaling, left, beta = scaling.unsqueeze(-1), left.mT, low if low == high else 1.0
+        scaling, left = scaling.unsqueeze(-1), left.mT
         for start, stop, panel in panels:
-            if low != high:
-                panel.mul_(scaling.narrow(1, start, stop - start))
-            panel.baddbmm_(left.narrow(1, start, stop - start), right.narrow(2, 0, stop), beta=beta)
-            panel.tril_(start - 1)
+            panel.mul_(scaling.narrow(1, start, stop - start))
+            panel.baddbmm_(left.narrow(1, start, stop - start), right.narrow(2, 0, stop)).tril_(start - 1)
 
     def descend(self, rate: Tensor) -> None:
         """Subtract `rate`, which broadcasts with ``(count, width)``, times each row's gradient."""
