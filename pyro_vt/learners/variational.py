@@ -237,9 +237,11 @@ class VariationalLearner(PosteriorLearner):
 
     @cached_property
     def _projection(self) -> tuple[Tensor, Tensor]:
-        sources = self.source_weights.double()
+        sources = self.source_weights.to(torch.float64, copy=True)
         centre = sources.mean(1, keepdim=True)
-        return centre.float(), torch.linalg.pinv(sources - centre, rtol=1e-5).float()
+        # Through the Gram matrix, since decomposing the weights themselves is slow for a large network.
+        inverse = torch.linalg.pinv(sources.sub_(centre) @ sources.mT, rtol=1e-10, hermitian=True)
+        return centre.float(), (inverse @ sources).float().mT
 
     def metrics(self) -> dict[str, Array]:
         if not (metrics := super().metrics()):

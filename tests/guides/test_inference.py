@@ -88,6 +88,18 @@ def test_the_bound_is_never_below_a_monte_carlo_kl_and_tightens(seed, family, co
     assert tight >= ratios.mean() - 4 * ratios.std() / 20_000**0.5
 
 
+@pytest.mark.parametrize("family", GUIDES)
+def test_the_loose_bound_averages_exact_divergences_from_unequal_parts(family):
+    parts = dist.Normal(torch.randn(3, 5, **F64), torch.rand(3, 5, **F64) + 0.3).to_event(1)
+    shares = torch.tensor([0.2, 0.3, 0.5], **F64)
+    prior = dist.MixtureSameFamily(dist.Categorical(shares), parts)
+    guide = shaken(family, prior)
+
+    expected = shares @ kl_divergence(dense(guide.get_posterior()), dense(parts))
+
+    torch.testing.assert_close(guide.kl(prior), expected)
+
+
 def test_one_component_gives_the_softmin_even_when_exponentials_underflow():
     pairwise, log_b = torch.tensor([[5e4, 5e4 + 1, 9e5]], **F64), torch.tensor([0.2, 0.3, 0.5], **F64).log()
 

@@ -118,7 +118,7 @@ class FVTLearner(PosteriorLearner):
         inputs, guide = self._inputs(obs), self.guide
         if self._drawn is None:
             self._drawn = guide.means(torch.as_tensor(self.chooser.acting, device=guide.loc.device)[:, None])
-            if scale := self.settings.exploration:
+            if (scale := self.settings.exploration) and self.chooser.corrected.any():
                 free = self._drawn[..., guide.bases - 1, None]
                 self._drawn[..., guide.bases :].addcmul_(guide.offsets(self.deviates), free, value=scale)
         if self._values is None:
