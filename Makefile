@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-all clean
+.PHONY: demo docs test test-all clean
 
 demo: $(VENV)/demo.stamp
 	rm -rf results/demo
 	$(BIN)/pyro-vt run rooms --method 1-mgvt --method ft --method nt --runs 10 --steps 3000 --out results/demo
 
-test: $(VENV)/dev.stamp
+docs: $(VENV)/dev.stamp
+	$(BIN)/mkdocs build
+
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

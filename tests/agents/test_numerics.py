@@ -15,8 +15,10 @@ from agent_toys import (
     agent_of,
     digest,
     env_for,
+    optimal_values,
     ring_sources,
 )
+from gymnasium.wrappers import TransformObservation
 
 import pyro_vt as vt
 from pyro_vt.agents.methods import Method
@@ -137,30 +139,39 @@ def degenerate(kind):
 @pytest.mark.parametrize("kind", ["one", "identical", "constant weight", "zero"])
 def test_degenerate_sources_work(method, kind):
     agent = agent_of(method, sources=degenerate(kind), gamma=GAMMA)
-    start = agent.q_values(2).mean[1]
+    best = optimal_values()[[2, 4], [1, 0]]
 
-    for _ in range(12):
+    def error():
+        return np.abs(agent.q_values([2, 4]).mean[[0, 1], [1, 0]] - best).sum()
+
+    before = error()
+    for _ in range(6):
         agent.observe(2, 1, 1.0, 3, terminated=True)
-    agent.learn(4)
+        agent.observe(4, 0, 1.0, 3, terminated=True)
+    agent.learn(150 if method == "fvt" else 4)  # It drops its sources only for their own failures.
 
     assert finite(agent)
-    assert abs(agent.q_values(2).mean[1] - 1) < abs(start - 1)
+    assert error() < before
 
 
 @pytest.mark.filterwarnings("ignore:An update overflowed")
 @pytest.mark.parametrize("method", MAIN)
 def test_a_run_that_overflows_leaves_the_others_of_its_batch_alone(method):
-    def outcome(scale):
-        envs, sound = [Ring(), Ring()], networks(vt.Spaces.of(Ring()))
-        scaled = vt.Sources([Source(x.name, x.q, scale * x.weights) for x in sound], sound.spaces)
-        setup = Setup(sound.spaces, [Seed(0, 0), Seed(0, 1)], [scaled, sound], GAMMA, envs)
-        start = {"start": "source", "epsilon_start": 0} if method == "ddqn" else {}
+    steep = vt.Sources([Source(x.name, x.q, 1e4 * x.weights) for x in networks(BOXES)], BOXES)
+    start = {"start": "source", "epsilon_start": 0} if method == "ddqn" else {}
+
+    def outcome(fault):
+        envs = [
+            Watched(
+                TransformObservation(Ring(), lambda cell: np.eye(CELLS)[cell], BOXES.observation_space), x
+            )
+            for x in (fault, {})
+        ]
+        setup = Setup(BOXES, [Seed(0, 0), Seed(0, 1)], [steep] * 2, GAMMA, envs)
         loop = Loop(Method.named(method).build(setup, start), method)
         roster = Roster(loop.history)
-        loop.world = TolerantWorld(roster, envs, setup.spaces, setup.seeds)
+        loop.world = TolerantWorld(roster, envs, BOXES, setup.seeds)
         loop.run(20)
-        return roster.active, loop.learner.q_values(np.tile(EVERYWHERE[:, None], (2, 1, 1)), 4).mean[
-            1
-        ].tolist()
+        return roster.active, loop.learner.q_values(np.tile(np.eye(CELLS), (2, 1, 1)), 4).mean[1].tolist()
 
-    assert outcome(1e15) == ([1], outcome(1.0)[1])
+    assert outcome({3: lambda x: (x[0] * 1e30, 0.0, False, False, {})}) == ([1], outcome({})[1])
