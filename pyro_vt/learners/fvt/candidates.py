@@ -34,7 +34,7 @@ def agreement(values: Array, weights: Array) -> Array:
     )
     preferences *= np.sqrt(weights / weights.sum())[:, None, None]
     flat = (preferences / (lengths + 1e-30)).transpose(1, 0, 2).reshape(values.shape[1], -1).astype(float)
-    cosines = flat @ flat.T
+    cosines = np.nan_to_num(flat @ flat.T)  # A run whose values overflowed must not stop its batch.
     np.fill_diagonal(cosines, 1)
     return cosines
 

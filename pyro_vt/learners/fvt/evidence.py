@@ -12,6 +12,8 @@ TAIL = 4.0
 """Evidence from returns grows with the square of a difference up to about this, and then with its log."""
 BROKEN_PROMISE = 12.0
 """How heavily uncorrected sources pay for earning less than their values promised."""
+MATURE = 5_000
+"""Transitions after which a correction is tried about as readily as it ever will be."""
 UNRELATED = 0.75
 """No trials are shared below this agreement. Two unrelated groups each have 0.71 with their mean."""
 
@@ -77,9 +79,11 @@ class Record:
 
         kept = weights @ kept[:, 0]
         broken = -BROKEN_PROMISE * np.log((kept + 0.1) / (count + 0.1))
-        # Where no correction does better, the promise was probably too high.
-        broken /= np.where(lag > 0, 1, 1 + tried[:, -1].sum() / 8)
-        return (np.minimum(kept, 1) - broken) * (trusts[:, -1] == 0) - outdone
+        # Where no correction does clearly better, the promise was probably too high.
+        broken /= np.where(lag**2 * count > noise, 1, 1 + tried[:, -1].sum() / 2)
+        # A young correction is the likelier to spoil sources that are doing well.
+        reliable = np.minimum(kept / np.maximum(count, 1), 1) * (1 + np.log1p(MATURE / step))
+        return (reliable - broken) * (trusts[:, -1] == 0) - outdone
 
     def state_dict(self) -> State:
         """Return the trials."""

@@ -112,9 +112,9 @@ class NaturalGradient(PyroOptim):
             for action in range(guide.actions):
                 rows = stretch.action[run] == action
                 features, values = stretch.features[run, rows].double(), observed[run, rows].double()
-                lower = torch.linalg.cholesky(
+                lower = torch.linalg.cholesky_ex(
                     torch.addmm(identity, features.T, features, alpha=1 / self.noise)
-                )
+                ).L
                 root = torch.linalg.solve_triangular(lower, identity, upper=False).T
                 fits = values.T @ features @ root @ root.T / self.noise
                 guide.root[run, action] = root

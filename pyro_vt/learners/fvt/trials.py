@@ -101,7 +101,7 @@ class Trials:
             )
             if telling and 2 * self.followed[run] > length:
                 scale = 1.0 if terminated else 1 / (1 - min(self.gamma, 0.99) ** length)
-                kept = 0.0 if stalled[run] else min(max(1.3 + lead[run], 0), 1)
+                kept = 0.0 if stalled[run] else min(max(2 + lead[run] / 1.5, 0), 1)
                 ended[run] = Trial(self.surplus[run] * scale, self.variance[run] * scale**2, kept)
             self.restart(run, with_episode=bool(over[run]))
         return ended
