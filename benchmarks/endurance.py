@@ -82,12 +82,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["steps", "restarts", "wake"])
     parser.add_argument("--method", default="fvt")
-    parser.add_argument("--total", type=int, help="By default a million steps, or 20 restarts.")
+    parser.add_argument("--total", type=int, help="By default a million steps, or 10 restarts.")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.what == "steps":
         steps(options.method, options.total or 1_000_000)
     elif options.what == "restarts":
-        restarts(options.method, options.total or 20)
+        restarts(options.method, options.total or 10)
     else:
         wake(options.folder)

@@ -94,6 +94,8 @@ class Setup:
 
     def only(self, run: int) -> "Setup":
         """Return the setup of one run."""
+        if self.runs == 1:  # An agent's list of environments must stay its own: it may change them.
+            return self
         one = slice(run, run + 1)
         return replace(self, seeds=self.seeds[one], sources=self.sources[one], envs=self.envs[one])
 
