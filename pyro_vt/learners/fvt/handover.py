@@ -16,9 +16,12 @@ ENOUGH = 0.95
 
 
 def hand_over(
-    q: CorrectedQ, stretch: Stretch, residual: Tensor, generators: Sequence[torch.Generator]
+    q: CorrectedQ, stretch: Stretch, residual: Tensor, generators: Sequence[torch.Generator], oldest: int = 0
 ) -> None:
-    """Teach each run's network the `residual` ``(runs, n)`` of its targets, if there is a pattern in it."""
+    """Teach each run's network the `residual` ``(runs, n)`` of its targets, if there is a pattern in it.
+
+    The transitions run from the row `oldest` round to the one before it.
+    """
     network, runs = q.network, len(residual)
     outputs = network.actions * (network.hidden[-1] + 1)
     if q.network_weights is None:
@@ -32,12 +35,15 @@ def hand_over(
     units[:, -outputs:] = size
     weights, wanted = (q.network_weights / units).requires_grad_(), wanted / size
 
+    each_run = torch.arange(runs, device=residual.device).unsqueeze(-1)
+
     def error(rows: Tensor) -> Tensor:
-        values = network(weights, stretch.features.take_along_dim(rows.unsqueeze(-1), 1))
+        values = network(weights, stretch.features[each_run, rows])
         return (value_of(values, stretch.action.gather(1, rows)) - wanted.gather(1, rows)).square().mean(-1)
 
     rows = torch.arange(residual.shape[1], device=residual.device)
     judging = rows // SPAN % HELD_OUT == 0
+    rows = rows.roll(-oldest)
     training, held_out = rows[~judging], rows[judging].expand(runs, -1)
     draws = [
         torch.randint(len(training), (UPDATES, BATCH), generator=g, device=rows.device) for g in generators

@@ -212,7 +212,8 @@ class FVTLearner(PosteriorLearner):
         if teach and 0 < self.settings.handover <= self.lived and len(positions) >= 256:
             stretch, targets = window.whole()
             mean = self.guide.means(self.guide.fitted.unsqueeze(-1)).transpose(0, 1)
-            hand_over(self.q, stretch, targets - model.taken(mean, stretch)[0], self.noise.generators)
+            residual = targets - model.taken(mean, stretch)[0]
+            hand_over(self.q, stretch, residual, self.noise.generators, window.oldest_slot)
         if self.q.network_weights is None:  # The network was taught on the features as they are.
             self.basis.rescale(obs)
         for piece in np.array_split(positions, -(-len(positions) // SAMPLE)):

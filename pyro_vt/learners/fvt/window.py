@@ -108,7 +108,9 @@ class Window:
 
     def at(self, positions: Array) -> Stretch:
         """Return the transitions at increasing `positions`."""
-        rows = self._rows.index_select(1, self._slots(positions))
+        return self._unpack(self._rows.index_select(1, self._slots(positions)), positions)
+
+    def _unpack(self, rows: Tensor, positions: Array) -> Stretch:
         features, bases, next_features, next_bases, allowed, scalars = rows.split(self._widths, dim=-1)
         action, reward, duration, continues, linked, next_action, _ = scalars.mT.contiguous().unbind(1)
         adjacent = np.append(positions[1:] == positions[:-1] + 1, False)
@@ -141,8 +143,14 @@ class Window:
         self.absorbed, self.current = self.total, None
 
     def whole(self) -> tuple[Stretch, Tensor]:
-        """Return every stored transition, and its target."""
-        return self.at(self.positions), self.targets(self._slots(self.positions))
+        """Return every stored transition, uncopied and so in the ring's order, and its target."""
+        positions = np.roll(self.positions, self.oldest_slot)
+        return self._unpack(self._rows[:, : len(positions)], positions), self.targets(self._slots(positions))
+
+    @property
+    def oldest_slot(self) -> int:
+        """Where the oldest transition lies in the ring."""
+        return max(self.total - self.capacity, 0) % self.capacity
 
     def state_dict(self) -> State:
         """Return the rows and the place in the sweep."""
