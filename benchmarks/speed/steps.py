@@ -1,13 +1,16 @@
 """The sections that time learning."""
 
 import statistics
+from functools import partial
 from typing import Any
 
 import numpy as np
-from entrants import DOMAINS, DQN, builtin, call, loop, ours, sb3, stock_pyro, synthetic
+from entrants import DOMAINS, DQN, Task, builtin, call, loop, ours, sb3, stock_pyro, synthetic
 from timing import Entrant, Figure, Work, cells, heading, race, row, started
 
 import pyro_vt as vt
+from pyro_vt.core.learner import Steps
+from pyro_vt.experiments.measures import mean_and_margin, scores
 
 EARLY = 1_000
 """``fvt`` is timed over this many first steps, which are its dearest."""
@@ -46,6 +49,21 @@ def paper() -> None:
         cells([f"geometric mean, {text}", "", "", "", "", f"{mean:.1f}x"])
 
 
+def returns() -> None:
+    """What the diagonal guide and the split batch cost in score, on the same targets and seeds."""
+    methods = {
+        "paper": {"method": "1-mgvt", "guide": "cholesky"},
+        "cheap": {"method": "1-mgvt", "guide": "diagonal", "split_batch": True},
+    }
+    heading("Score of `1-mgvt` with the diagonal guide and split batch, beside the paper's")
+    for name, runs, steps in zip(DOMAINS, (20, 20, 10, 8), (3_000, 3_000, 5_000, 3_000), strict=True):
+        results = vt.run(name, methods, runs=runs, steps=steps, seed=0)
+        score = scores(results.episodes, steps)
+        mean, margin = mean_and_margin(score["cheap"] - score["paper"])
+        own, rival = (f"{score[label].mean():.3f}" for label in ("cheap", "paper"))
+        cells([f"{name}, {runs} runs of {steps:,} steps", own, "", rival, "", f"{mean:+.3f} ± {margin:.3f}"])
+
+
 def methods() -> None:
     """Every other method, on Rooms."""
     task = builtin("rooms")
@@ -54,8 +72,8 @@ def methods() -> None:
         row(
             f"`{method}`", *race({"ours": ours(task, method, 20), "stock": stock_pyro(task, method)}).values()
         )
-    heading("The same, beside Stable-Baselines3's DQN")
-    entrants = {f"`{x}`": ours(task, x, 20) for x in ("nt", "ft", "gpi", "mean", "bandit")}
+    heading("The same with one update a step, beside Stable-Baselines3's DQN")
+    entrants = {f"`{x}`": ours(task, x, 20, updates=1) for x in ("nt", "ft", "gpi", "mean", "bandit")}
     figures = race(entrants | {"rival": sb3(task)})
     for name in entrants:
         row(name, figures[name], figures["rival"])
@@ -90,6 +108,23 @@ def fvt() -> None:
         figures = race({"one run": one, "20 runs": many, "rival": sb3(task)})
         for text in ("one run", "20 runs"):
             row(f"{name}, {text}", figures[text], figures["rival"])
+    heading("The same over one whole cycle of rebuilding, with the window full")
+    for name in ("rooms", "maze"):
+        task = builtin(name)
+        late = {runs: Entrant(partial(_after, task, runs, 8_192), runs, total=1_025) for runs in (1, 20)}
+        figures = race({"one run": late[1], "20 runs": late[20], "rival": sb3(task)})
+        for text in ("one run", "20 runs"):
+            row(f"{name}, {text}", figures[text], figures["rival"])
+
+
+def _after(task: Task, runs: int, logged: int) -> Work:
+    """Build ``fvt`` as it is late in its life: with a full window, and teaching its network."""
+    aged = loop(task, "fvt", runs)
+    gathering, rows = loop(task, "nt", updates=0), []
+    gathering.run(logged, rows.append)
+    aged.learner.fit(Steps(*map(np.concatenate, zip(*(row[:-1] for row in rows), strict=True))))
+    aged.learner.lived = logged
+    return aged.run
 
 
 def _to_the_ceiling(method: str) -> tuple[int | None, Figure]:
@@ -160,20 +195,24 @@ def sizes() -> None:
 
 
 def _long(method: str, steps: int, **settings: Any) -> None:
-    with started(ours(builtin("rooms"), method, **settings)) as turn:
-        fifths = [turn(steps // 5)[0] for _ in range(5)]
-    for part in (0, 2, 4):
-        row(f"`{method}`, steps {part * steps // 5:,} to {(part + 1) * steps // 5:,}", fifths[part])
+    with started(ours(builtin("rooms"), method, **settings)) as turn, started(sb3(builtin("rooms"))) as rival:
+        for part in range(3):
+            pieces = [(turn(steps // 30)[0], rival(20)[0]) for _ in range(10)]
+            means = [
+                x[-1]._replace(seconds=statistics.mean(y.seconds for y in x))
+                for x in zip(*pieces, strict=True)
+            ]
+            row(f"`{method}`, steps {part * steps // 3:,} to {(part + 1) * steps // 3:,}", *means)
 
 
 def long() -> None:
     """Time per step as the steps add up."""
-    heading("One long run in Rooms, per step")
+    heading("One long run in Rooms, per step, beside Stable-Baselines3 as a gauge of the load")
     _long("fvt", 30_000)
-    _long("1-mgvt", 10_000)
+    _long("1-mgvt", 6_000)
 
 
 def million() -> None:
-    """A million steps. This takes some minutes, so it runs only when named."""
-    heading("A million steps in Rooms, with an update every eighth, per step")
-    _long("ddqn", 1_000_000, train_every=8)
+    """A million steps of one run."""
+    heading("A million steps in Rooms, with an update every tenth, per step")
+    _long("ddqn", 1_020_000, train_every=10)

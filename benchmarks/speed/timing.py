@@ -1,10 +1,10 @@
 """Timing entrants in turn, each in a process of its own so that its peak memory is its own."""
 
 import multiprocessing
-import os
 import resource
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -92,17 +92,26 @@ def race(entrants: Mapping[str, Entrant]) -> dict[str, Figure]:
     }
 
 
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3)
+"""
+
+
 def command(*words: object) -> tuple[Figure, float]:
-    """Run a program, and give its figure and its seconds on the clock."""
+    """Run a program, and give its figure and its seconds on the clock.
+
+    A small process starts it, because a program inherits the peak memory of its parent.
+    """
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [str(word) for word in words], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _LAUNCHER, *map(str, words)], capture_output=True, text=True
     )
-    errors = process.stderr.read().decode()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{words} failed:\n{errors}")
-    return Figure(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3), time.perf_counter() - start
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return Figure(*map(float, done.stdout.split())), time.perf_counter() - start
 
 
 def row(name: str, ours: Figure, rival: Figure | None = None) -> None:
