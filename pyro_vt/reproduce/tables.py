@@ -42,4 +42,4 @@ def _text(value: Any) -> str:
         return "yes" if value else "no"
     if value == math.inf:
         return "never"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 12):.3g}"
