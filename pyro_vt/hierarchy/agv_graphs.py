@@ -1,29 +1,28 @@
 """The task graphs of the two AGV tasks (Ghavamzadeh & Mahadevan, 2007)."""
 
-from pyro_vt.envs import agv_small
-from pyro_vt.envs import agv_track as track
+import pyro_vt.envs.agv_track as track
+from pyro_vt.envs.agv_small import MOVES, WALL_COLUMN
 from pyro_vt.hierarchy.graph import Action, Subtask, TaskGraph
 
 
 def small_graph() -> TaskGraph:
     """Return the graph of ``pyro_vt/AGVSmall-v0``. Every table uses the whole state."""
-    wall = agv_small.WALL_COLUMN
     return TaskGraph(
         Subtask("Root", ["GoToMachine", "GoToDoor", "GoToGoal"]),
         Subtask(
             "GoToMachine",
             ["North", "West", "South"],
-            starts=lambda s: s.column <= wall,
+            starts=lambda s: s.column <= WALL_COLUMN,
             until=lambda s: s.load > 0,
         ),
-        Subtask("GoToDoor", ["North", "West", "South", "East"], until=lambda s: s.column == wall),
+        Subtask("GoToDoor", ["North", "West", "South", "East"], until=lambda s: s.column == WALL_COLUMN),
         Subtask(
             "GoToGoal",
             ["North", "South", "East"],
-            starts=lambda s: s.column >= wall,
+            starts=lambda s: s.column >= WALL_COLUMN,
             until=lambda s: s.load == 0,
         ),
-        *(Action(name, action) for action, name in enumerate(agv_small.MOVES)),
+        *(Action(name, action) for action, name in enumerate(MOVES)),
         variables=["row", "column", "load"],
     )
 

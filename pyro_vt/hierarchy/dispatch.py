@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+import pyro_vt.envs.agv_track as track
 from pyro_vt.core.learner import BatchLearner, Policy, Setup, Steps
 from pyro_vt.core.spaces import Array, Spaces
-from pyro_vt.envs import agv_track as track
 from pyro_vt.envs.agv import AGV
 
 JOBS = range(2 * track.PARTS)

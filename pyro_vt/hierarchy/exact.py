@@ -70,7 +70,8 @@ class FiniteTask:
         starts = {state: float(p) for state in model.P if (p := model.initial_state_distrib[state])}
         queue: list[tuple[Stack, Any]] = [((), state) for state in starts]
         numbers = {point: number for number, point in enumerate(queue)}
-        owners, rewards, links = [], [], [(0.0, 0, 0)]
+        owners: list[int] = []
+        rewards, links = [], [(0.0, 0, 0)]
         for number, (stack, state) in enumerate(queue):
             if number == MOST_STATES:
                 raise ValueError(

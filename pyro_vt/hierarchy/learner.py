@@ -201,8 +201,10 @@ class RVILearner(HierarchicalLearner):
         actions = [
             Action(str(x), x) for x in range(spaces.first_action, spaces.first_action + spaces.actions)
         ]
-        nodes = Subtask("Root", [action.name for action in actions]), *actions
+        root = Subtask("Root", [action.name for action in actions])
         if graph is None:
-            return TaskGraph(*nodes, variables=[f"x{i}" for i in range(spaces.size)], decode=spaces.pack)
+            return TaskGraph(
+                root, *actions, variables=[f"x{i}" for i in range(spaces.size)], decode=spaces.pack
+            )
         given = as_graph(graph)
-        return TaskGraph(*nodes, variables=given.variables, decode=given.decode)
+        return TaskGraph(root, *actions, variables=given.variables, decode=given.decode)
