@@ -64,7 +64,7 @@ class Steps(NamedTuple):
 
     def take(self, rows: slice | Array) -> "Steps":
         """Select along the leading axis."""
-        return self._make(None if field is None else field[rows] for field in self)
+        return Steps._make(None if field is None else field[rows] for field in self)
 
 
 @dataclass(frozen=True)

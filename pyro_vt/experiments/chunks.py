@@ -35,10 +35,9 @@ def load_chunk(path: Path) -> State:
     """Read a saved chunk."""
     import pandas as pd
 
+    optional: State = {"unfinished": [], "evaluations": {}, "trust": {}, "diagnostics": {}}
     try:
-        state = {"unfinished": [], "evaluations": {}, "trust": {}, "diagnostics": {}} | load_state(
-            path, "chunk"
-        )
+        state = optional | load_state(path, "chunk")
         with reading(path, "chunk"):
             for name in (*TABLES, "runs"):
                 pd.DataFrame(state[name])
