@@ -1,6 +1,7 @@
 """Drawing our results with the published values marked."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -18,7 +19,8 @@ def draw_curves(figure: Figure, curves: pd.DataFrame, last: int, path: Path) -> 
     learning_curves(curves, last, ax=ax)
     legend = ax.get_legend()
     assert legend is not None
-    entries = dict(zip((text.get_text() for text in legend.get_texts()), legend.legend_handles, strict=True))
+    labels = [text.get_text() for text in legend.get_texts()]
+    entries: dict[str, Any] = dict(zip(labels, legend.legend_handles, strict=True))
     if figure.axis == "gradient steps":
         ax.set(xlabel="Gradient steps", ylabel="Discounted return", xscale="symlog")
     if figure.threshold is not None:
@@ -33,7 +35,7 @@ def draw_curves(figure: Figure, curves: pd.DataFrame, last: int, path: Path) -> 
                 look = {"marker": marker, "linestyle": "", "markerfacecolor": "white", "markeredgewidth": 1.5}
                 ax.plot(x, y, color=line_style(index)["color"], clip_on=False, zorder=3, **look)  # type: ignore[arg-type]
                 (entries[name],) = ax.plot([], [], color="grey", **look)  # type: ignore[arg-type]
-    ax.legend(entries.values(), entries.keys(), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))  # type: ignore[arg-type]
+    ax.legend(entries.values(), entries.keys(), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     save(canvas, path)
 
 

@@ -67,7 +67,8 @@ class MAMLLearner(BatchLearner):
 
     def __init__(self, setup: Setup, settings: MAMLSettings) -> None:
         super().__init__(setup, settings)
-        network = new_architecture(setup.spaces, TDSettings(hidden=settings.hidden, grid=settings.grid))
+        shape = TDSettings.parse({"hidden": settings.hidden, "grid": settings.grid})
+        network = new_architecture(setup.spaces, shape)
         self.actor = Policy(network, settings.inner_lr)
         initial = network.initial(TorchStreams(setup.seeds, "initial").generators[0])
         self.weights = initial.repeat(setup.runs, 1).to(setup.device)
