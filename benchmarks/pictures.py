@@ -30,7 +30,7 @@ def main() -> None:
     draw("beliefs", agent, 2_000, [plots.value_map, plots.uncertainty_map, plots.policy_map], [1, 1, 1])
     one_for_each_goal = vt.Sources.builtin("maze")[[1, 6, 11, 16]]
     agent = vt.Agent(gym.make("pyro_vt/Maze-v0", maze=3), one_for_each_goal, seed=0)
-    draw("trust", agent, 4_000, [plots.value_map, plots.trust], [1, 2])
+    draw("trust", agent, 1_000, [plots.value_map, plots.trust], [1, 2])
 
 
 if __name__ == "__main__":
