@@ -40,6 +40,14 @@ def frozen_lake(map_seed: float) -> gym.Env:
     return gym.make("FrozenLake-v1", desc=generate_random_map(6, 0.8, int(map_seed)), success_rate=0.8)
 
 
+def cliff_walking(slip: float) -> gym.Env:
+    """Each move has the chance `slip` of being replaced by one toward the cliff."""
+    env = gym.make("CliffWalking-v1", max_episode_steps=100)
+    return gym.wrappers.TransformAction(
+        env, lambda a: 2 if env.np_random.random() < slip else a, env.action_space
+    )
+
+
 def acrobot(lengths: list[float], masses: list[float], permuted: bool = False) -> gym.Env:
     env = gym.make("Acrobot-v1")
     arm = env.unwrapped
@@ -98,6 +106,16 @@ BENCHMARKS = {
         training_steps=48_000,
         lr=2e-3,
     ),
+    "cliff-walking": Benchmark(
+        cliff_walking,
+        {"slip": _between(0.0, 0.15)},
+        horizon=3_000,
+        training_steps=32_000,
+        lr=2e-3,
+        n_steps=1,
+        eval_episodes=24,
+        sources=range(4),
+    ),
     "mixed": _MIXED,
     "wrong": replace(_MIXED, horizon=20_000, sources=range(3, 6)),
     "lunar-lander": Benchmark(
@@ -120,6 +138,7 @@ SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "pendulum": {"gpi mean bandit ft-greedy": _FROZEN},
     "lunar-lander": {"gpi mean": {"updates": 0}, "bandit ft-greedy": _GENTLE, "bandit": {"window": 1_000}},
     "mixed": _ACROBOT,
+    "cliff-walking": {"gpi bandit": _FROZEN, "mean": {"updates": 1, "epsilon_start": 0.0, "epsilon_end": 0.0}},
     "wrong": {},
 }
 """The rivals' settings by family, from ``tune_rivals.py``."""

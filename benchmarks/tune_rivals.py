@@ -123,6 +123,13 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         + grid("mean", **DOUBLE | {"warmup": 1000}, lr=1e-5, updates=1, **GREEDY)
         + grid("mean", **RESIDUAL, lr=1e-4, updates=1, **GREEDY),
     ),
+    "cliff-walking": (
+        6,
+        grid("gpi mean bandit", updates=0, **GREEDY)
+        + grid("mean", **RESIDUAL, lr=[1e-4, 1e-3], updates=1, **GREEDY)
+        + grid("mean", **DOUBLE, lr=1e-4, updates=1, **GREEDY)
+        + grid("bandit", **RESIDUAL, lr=1e-4, updates=1, **GREEDY),
+    ),
     "mixed": (
         6,
         FROZEN
@@ -157,6 +164,7 @@ REPORTED = {
     "frozen-lake": ["gpi", "mean", "bandit"],
     "rooms-shifted": ["mean", "bandit", "ft-greedy"],
     "lunar-lander": ["gpi", "mean", "bandit"],
+    "cliff-walking": ["gpi", "mean", "bandit"],
     "mixed": ["gpi", "mean", "bandit"],
     "wrong": ["ddqn"],
 }
