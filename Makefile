@@ -7,7 +7,8 @@ export OMP_NUM_THREADS ?= 1
 
 demo: $(VENV)/demo.stamp
 	rm -rf results/demo
-	$(BIN)/pyro-vt run rooms --method 1-mgvt --method ft --method nt --runs 10 --steps 3000 --out results/demo
+	$(BIN)/pyro-vt run rooms --method fvt --method 1-mgvt --method ft --method nt \
+		--runs 10 --steps 3000 --out results/demo
 
 docs: $(VENV)/dev.stamp
 	$(BIN)/mkdocs build
@@ -17,6 +18,16 @@ test: docs
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 -m "not slow"
+
+# Adds the slow tests, and ArviZ 1.x, which needs Python 3.12 or later.
+test-all: test .venv-arviz1/ready.stamp
+	$(BIN)/pytest -m slow
+	.venv-arviz1/bin/python -m pytest tests/inspection -m "not slow"
+
+.venv-arviz1/ready.stamp: pyproject.toml
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-arviz1 -c conda-forge python=3.12 pytorch-cpu pip
+	.venv-arviz1/bin/pip install --quiet -e . "arviz[h5netcdf,matplotlib]>=1" pytest
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
