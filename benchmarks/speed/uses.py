@@ -106,6 +106,7 @@ def commands() -> None:
             "report": [folder / "run"],
             "sources cartpole --count 20 --steps 1000": ["--out", folder / "sources", *one],
             "fit cartpole": [folder / "log.csv", "--out", folder / "agent", *columns],
+            "reproduce 2c --runs 2 --set steps=100": ["--out", folder / "figure", *one],
         }
         for text, rest in lines.items():
             row(f"`pyro-vt {text}`", command(PROGRAM, *text.split(), *rest)[0])
