@@ -174,7 +174,7 @@ def test_a_log_says_which_source_explains_it_and_credits_no_trial():
     )
 
     assert agent.trust()["way1"] > 0.95
-    assert not len(agent.learner.chooser.records[0].state_dict()["rows"])
+    assert not agent.learner.chooser.records[0]
     assert agent.learn(STATES).episodes.length.tolist() == [STATES]
 
 

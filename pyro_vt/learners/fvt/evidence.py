@@ -12,6 +12,9 @@ TAIL = 4.0
 """Evidence from returns grows with the square of a difference up to about this, and then with its log."""
 BROKEN_PROMISE = 12.0
 """How heavily uncorrected sources pay for earning less than their values promised."""
+MOST_STALE = 10.0
+MOST_BORROWED = 2.0
+"""Trials' worth that a candidate takes from others that act alike, so that its own can outweigh them."""
 MATURE = 5_000
 """Transitions after which a correction is tried about as readily as it ever will be."""
 UNRELATED = 0.75
@@ -41,6 +44,9 @@ class Record:
         self._widths = np.cumsum([bases + 1, bases, bases, 1])
         self._rows = np.zeros((0, self._widths[-1] + 1))
 
+    def __len__(self) -> int:
+        return len(self._rows)
+
     def add(self, trust: Array, trial: Trial, step: int) -> None:
         """Note a trial that ended at `step`, under a candidate's coefficients."""
         row = np.concatenate([trust, trial.surplus, trial.variance, [trial.kept, step]])
@@ -59,13 +65,13 @@ class Record:
             judges: How much each base's values are believed.
             step: The present step.
         """
-        if not len(self._rows):
+        if not self:
             return np.zeros(len(trusts))
         tried, surplus, variance, kept, ended = np.split(self._rows, self._widths, axis=1)
         surplus, variance = surplus @ judges, variance @ judges + 1e-30
         # A correction keeps learning, so its early trials say less and less about it.
         age = np.where(tried[:, -1] > 0, np.sqrt(ended[:, 0] / step), 1)
-        weights, own = (_likeness(each, tried, cosines) * age for each in (trusts, tried))
+        (direct, weights), (_, own) = (_shares(each, tried, cosines, age) for each in (trusts, tried))
 
         scatter = surplus - own @ surplus / own.sum(1)
         noise = (np.median(variance) / 4 + scatter @ scatter) / (
@@ -83,7 +89,10 @@ class Record:
         broken /= np.where(lag**2 * count > noise, 1, 1 + tried[:, -1].sum() / 2)
         # A young correction is the likelier to spoil sources that are doing well.
         reliable = np.minimum(kept / np.maximum(count, 1), 1) * (1 + np.log1p(MATURE / step))
-        return (reliable - broken) * (trusts[:, -1] == 0) - outdone
+        # Small shortfalls add up. They count against that candidate alone, so that others get a turn.
+        short = -(direct @ surplus) / np.sqrt(noise * direct.sum(1) + 1e-30)
+        stale = np.minimum(3 * np.log1p(np.maximum(short - 1, 0) ** 2), MOST_STALE)
+        return (reliable - broken - stale) * (trusts[:, -1] == 0) - outdone
 
     def state_dict(self) -> State:
         """Return the trials."""
@@ -97,6 +106,14 @@ class Record:
 def believed(trusts: Array, log_shares: Array) -> Array:
     """Average candidates' coefficients on the bases by their probabilities."""
     return softmax(log_shares) @ trusts[:, :-1]
+
+
+def _shares(these: Array, tried: Array, cosines: Array, age: Array) -> tuple[Array, Array]:
+    """Weigh each trial for each of `these`: those that are as good as its own, and then all."""
+    alike = _likeness(these, tried, cosines)
+    direct = alike * age * (alike > 0.95)
+    borrowed = alike * age - direct
+    return direct, direct + borrowed / np.maximum(borrowed.sum(1, keepdims=True) / MOST_BORROWED, 1)
 
 
 def _likeness(these: Array, those: Array, cosines: Array) -> Array:

@@ -52,6 +52,7 @@ class Trials:
     def __init__(self, runs: int, bases: int, gamma: float) -> None:
         self.gamma = gamma
         self.horizon = int(np.clip(round(1 / max(1 - gamma, 1e-3)), 20, 100))
+        self.longest = 2.5 * self.horizon
         self.length, self.followed = np.zeros(runs, int), np.zeros(runs, int)
         self.surplus, self.variance = np.zeros((runs, bases)), np.zeros((runs, bases))
         self.least, self.best = np.full(runs, np.inf), np.full(runs, -np.inf)
@@ -89,11 +90,12 @@ class Trials:
 
         lead = (self.surplus * judges).sum(1) / np.sqrt((self.variance * judges).sum(1) + 1e-30)
         # No promise can fairly ask for more than the best reward ever seen, at every step.
-        lead[(self.least >= self.best) & (self.best > 0) & ~steps.terminated] = 0
+        flawless = (self.least >= self.best) & (self.best > 0) & ~steps.terminated
+        lead[flawless] = 0
         stalled = ~corrected & (self.stuck >= STALLED) & (lead < 0) & (promised > 0)
         behind = stalled | ((lead < -BEHIND) & (self.length >= 1.5 * self.horizon))
         ended: dict[int, Trial | None] = {}
-        for run in np.flatnonzero(over | behind | (self.length >= 2.5 * self.horizon)).tolist():
+        for run in np.flatnonzero(over | behind | (self.length >= self.longest)).tolist():
             length, terminated, ended[run] = self.length[run], steps.terminated[run], None
             # The tail of an episode owes its success to the trial before, but a failure is its own.
             telling = (
@@ -102,7 +104,8 @@ class Trials:
             if telling and 2 * self.followed[run] > length:
                 scale = 1.0 if terminated else 1 / (1 - min(self.gamma, 0.99) ** length)
                 kept = 0.0 if stalled[run] else min(max(2 + lead[run] / 1.5, 0), 1)
-                ended[run] = Trial(self.surplus[run] * scale, self.variance[run] * scale**2, kept)
+                surplus = np.maximum(self.surplus[run], 0) if flawless[run] else self.surplus[run]
+                ended[run] = Trial(surplus * scale, self.variance[run] * scale**2, kept)
             self.restart(run, with_episode=bool(over[run]))
         return ended
 

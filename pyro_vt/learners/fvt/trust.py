@@ -55,7 +55,12 @@ class Trust:
             self.choose(run, 1.0, at_random=False)
 
     def _list_candidates(self, states: int) -> None:
-        listed = [candidates(cosines, states, self.settings, logged=self.logged) for cosines in self.cosines]
+        # Experience that has put no candidate on trial came from another controller, as a log's does.
+        logged = [self.logged or (self.count > self.trials.longest and not x) for x in self.records]
+        listed = [
+            candidates(own, states, self.settings, logged=x)
+            for own, x in zip(self.cosines, logged, strict=True)
+        ]
         self.trusts, self.log_prior = map(np.stack, zip(*listed, strict=True))
 
     @property
