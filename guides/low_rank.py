@@ -50,7 +50,7 @@ class LowRankGuide(DiagonalGuide):
         capacitance = scaled @ scaled.mT + torch.eye(self.rank, device=scaled.device)
         root = torch.linalg.cholesky_ex(capacitance).L
         log_det = log_det + 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1).to(log_det.dtype)
-        if directions is not None:
+        if directions is not None and along is not None:
             along = along + (directions @ self.factor.mT).square().sum(-1)
         return Moments(variance + self.factor.square().sum(1), log_det, along)
 

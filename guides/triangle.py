@@ -125,8 +125,8 @@ class Triangle(nn.Parameter):
 
     def descend(self, rate: Tensor) -> None:
         """Subtract `rate`, which broadcasts with ``(count, width)``, times each row's gradient."""
-        if (dense := _dense_grad.__get__(self)) is not None:
-            dense = self.grad  # Any parts belong to the matrices as they are now, so join them first.
+        # Any parts belong to the matrices as they are now, so reading `grad` joins them first.
+        if _dense_grad.__get__(self) is not None and (dense := self.grad) is not None:
             rows = rate.expand(self.count, self.width).unsqueeze(-1)
             for (start, stop, panel), (*_, grad) in zip(self._own_panels(), self._panels(dense), strict=True):
                 panel.sub_(bounded(grad * rows[:, start:stop]))

@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import torch
 from pyro.distributions import constraints
 from torch import Tensor, nn
-from torch.distributions import Distribution, MixtureSameFamily
+from torch.distributions import Distribution, Independent, MixtureSameFamily
 
 from .base import Generators, Guide
 
@@ -63,6 +63,7 @@ class TrustGuide(Guide):
     def follow(self, prior: Distribution) -> None:
         """Take the components of a prior that has been rebuilt."""
         assert isinstance(prior, MixtureSameFamily)
+        assert isinstance(prior.component_distribution, Independent)
         runs, normal = self.batch_shape.numel(), prior.component_distribution.base_dist
         self.prior_scales: Tensor = normal.scale.view(runs, -1, self.size)
         self.trusts: Tensor = normal.loc.view(runs, -1, self.size)[..., : self.bases].contiguous()

@@ -1,7 +1,8 @@
 """Temporal-difference errors, one function per equation."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,9 +33,14 @@ class Batch(NamedTuple):
     duration: Tensor | None = None
     next_allowed: Tensor | None = None
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Apply `change` to every tensor."""
+        fields: list[Any] = [change(x) if isinstance(x, Tensor) else x for x in self]
+        return Batch(*fields)
+
     def take(self, rows: slice) -> "Batch":
         """Select along the leading axis."""
-        return self._make([x[rows] if isinstance(x, Tensor) else x for x in self])
+        return self.map(lambda x: x[rows])
 
     def shared_among(self, draws: torch.Size) -> "Batch":
         """Deal the transitions out, giving ``(*draws, *runs, n // count)``. Any left over go unused."""
@@ -45,7 +51,7 @@ class Batch(NamedTuple):
             dealt = x.narrow(axis, 0, share * count).unflatten(axis, (count, share)).movedim(axis, 0)
             return dealt.unflatten(0, draws)
 
-        return self._make(deal(x) if isinstance(x, Tensor) else x for x in self)
+        return self.map(deal)
 
 
 def mellowmax(q: Tensor, *, kappa: float, allowed: Tensor | None = None) -> Tensor:

@@ -50,7 +50,9 @@ class Features:
     def from_spec(spec: Mapping[str, Any]) -> "Features":
         """Rebuild a map from its description."""
         kinds = {kind.__name__: kind for kind in (Features, Standardised, RadialGrid)}
-        fields = {key: tuple(x) if isinstance(x, list) else x for key, x in spec.items() if key != "kind"}
+        fields: dict[str, Any] = {
+            key: tuple(x) if isinstance(x, list) else x for key, x in spec.items() if key != "kind"
+        }
         return kinds[spec["kind"]](**fields)
 
 

@@ -171,7 +171,7 @@ class FunctionSpaceModel(GibbsModel):
     def unlinked(self, batch: Batch) -> Stretch:
         """Compute the inputs of separate transitions, whose targets then look one step ahead."""
         if batch.reward.dim() == 1:
-            batch = batch._make(x[None] if isinstance(x, Tensor) else x for x in batch)
+            batch = batch.map(lambda x: x[None])
         return stretch_of(batch, self.q.inputs(batch.obs), self.q.inputs(batch.next_obs))
 
 

@@ -109,9 +109,7 @@ class _SumOfSquares(torch.autograd.Function):
         axes, groups = batch.reward.dim() - 1, math.prod(batch.reward.shape[:-1])
         with torch.inference_mode():
             if axes != 1:
-                batch = batch._make(
-                    [x.reshape(groups, *x.shape[axes:]) if isinstance(x, Tensor) else x for x in batch]
-                )
+                batch = batch.map(lambda x: x.reshape(groups, *x.shape[axes:]))
             error, gradient = mellow_td_gradient(
                 model.q,
                 weights.reshape(-1, groups, model.q.size).transpose(0, 1),

@@ -42,7 +42,7 @@ class PosteriorLearner(QLearner):
             return value
         if isinstance(value, Tensor):
             return value[0]
-        return value._make(x[0] if isinstance(x, Tensor) else x for x in value)
+        return value.map(lambda x: x[0])
 
     def sample_batch(self) -> Batch:
         """Draw the argument of the next `SVI.step`."""

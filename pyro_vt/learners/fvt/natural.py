@@ -61,7 +61,7 @@ class NaturalGradient(PyroOptim):
         new = stretch.features[:, None, known:] * taken[..., known:, None]
         whitened = torch.cat([change.unsqueeze(2), new], dim=2) @ guide.root
         spread = whitened @ guide.root.mT
-        guide.loc += spread[:, :, 0]
+        guide.loc.add_(spread[:, :, 0])
         if new.shape[2]:
             observed = torch.cat([stretch.bases[:, known:], targets[:, known:, None]], dim=-1)
             self._absorb(
@@ -91,7 +91,7 @@ class NaturalGradient(PyroOptim):
         surprise = torch.linalg.solve_triangular(lower, observed - features @ fits, upper=False)
         step = (surprise.mT @ gain).transpose(1, 2)
         guide.base_fits += step[:, :-1]
-        guide.loc += step[:, -1]
+        guide.loc.add_(step[:, -1])
         shrink = torch.linalg.solve_triangular(lower + self.noise**0.5 * identity, whitened, upper=False)
         guide.root.flatten(0, 1).baddbmm_(gain.flatten(0, 1).mT, shrink.flatten(0, 1), alpha=-1)
         guide.log_det -= (lower.diagonal(dim1=-2, dim2=-1).square() / self.noise).log().sum((1, 2))

@@ -129,15 +129,19 @@ class Trust:
             if not np.array_equal(self.trusts[run, self.acting[run]], before[0][run]):
                 self.trials.restart(run, with_episode=False)
 
+    @property
+    def _parts(self) -> list[Trials | Streams | Record]:
+        return [self.trials, self.streams, *self.records]
+
     def state_dict(self) -> State:
         """Return the candidates, the evidence and the trials."""
         return {name: getattr(self, name) for name in (*self._ARRAYS, "count", "logged")} | {
-            "parts": [part.state_dict() for part in (self.trials, self.streams, *self.records)]
+            "parts": [part.state_dict() for part in self._parts]
         }
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
         vars(self).update({name: state[name].copy() for name in self._ARRAYS})
         self.count, self.logged = state["count"], state["logged"]
-        for part, own in zip((self.trials, self.streams, *self.records), state["parts"], strict=True):
+        for part, own in zip(self._parts, state["parts"], strict=True):
             part.load_state_dict(own)
