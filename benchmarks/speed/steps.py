@@ -79,8 +79,6 @@ def methods() -> None:
         row(name, figures[name], figures["rival"])
     heading("With no rival")
     row("`3-mgvt` in the mazes, 20 runs", *race({"": ours(builtin("maze"), "3-mgvt", 20)}).values())
-    maml = call(tuple, lambda _: loop(task, "maml", meta_iterations=1, meta_batch=5))
-    row("`maml`, one outer step on five tasks", *race({"": maml}).values())
     row("`har` on the large AGV task", *race({"": ours(builtin("agv"), "har", total=20_000)}).values())
 
 
