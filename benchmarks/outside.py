@@ -138,7 +138,7 @@ SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "pendulum": {"gpi mean bandit ft-greedy": _FROZEN},
     "lunar-lander": {"gpi mean": {"updates": 0}, "bandit ft-greedy": _GENTLE, "bandit": {"window": 1_000}},
     "mixed": _ACROBOT,
-    "cliff-walking": {"gpi bandit": _FROZEN, "mean": {"updates": 1, "epsilon_start": 0.0, "epsilon_end": 0.0}},
+    "cliff-walking": {"gpi mean bandit": _FROZEN, "mean": {"updates": 1}},
     "wrong": {},
 }
 """The rivals' settings by family, from ``tune_rivals.py``."""

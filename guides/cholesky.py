@@ -46,6 +46,12 @@ class CholeskyGuide(GaussianGuide):
         own = self.diagonal.square()
         return Moments(own + squares, own.log().sum(-1), along)
 
+    def _rescale(self, parameter: Tensor, factors: Tensor) -> None:
+        if isinstance(parameter, Triangle):
+            parameter.rescale(factors)
+        else:
+            super()._rescale(parameter, factors)
+
     def _descend(self, parameter: Tensor, rate: Tensor) -> None:
         if isinstance(parameter, Triangle):
             parameter.descend(rate)

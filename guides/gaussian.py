@@ -178,6 +178,16 @@ class GaussianGuide(Guide):
             if parameter is not self.loc:
                 self._descend(parameter, rate)
 
+    @torch.no_grad()
+    def rescale(self, factors: Tensor) -> None:
+        """Multiply each Gaussian's standard deviations by its entry of `factors`, ``(gaussians, 1)``."""
+        for parameter in self.own_parameters.values():
+            if parameter is not self.loc:
+                self._rescale(parameter, factors)
+
+    def _rescale(self, parameter: Tensor, factors: Tensor) -> None:
+        parameter.view(len(factors), -1).mul_(factors)
+
     def _descend(self, parameter: Tensor, rate: Tensor) -> None:
         if parameter.grad is not None:
             parameter.sub_(bounded(parameter.grad * (rate if parameter.dim() == 2 else rate.unsqueeze(1))))

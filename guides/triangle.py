@@ -76,6 +76,11 @@ class Triangle(nn.Parameter):
         for start, stop, panel in self._own_panels():
             panel[index] = matrix[start:stop, :stop].tril(start - 1)
 
+    def rescale(self, factors: Tensor) -> None:
+        """Multiply each matrix by its entry of `factors`, ``(count, 1)``."""
+        for *_, panel in self._own_panels():
+            panel.mul_(factors.unsqueeze(-1))
+
     def spread(self, noise: Tensor) -> Tensor:
         """Compute ``noise @ L.mT`` for `noise` of shape ``(count, draws, width)``."""
         with torch.inference_mode():

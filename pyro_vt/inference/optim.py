@@ -13,10 +13,15 @@ from pyro_vt.inference.adam import Adam
 
 LARGEST_RATE = 0.25
 """In the prior's units the KL term has curvature 2, so a step of this size never overshoots it."""
+WIDEST, CHECK_EVERY = 10.0, 8
+"""Data do not widen a belief, so a guide this many times wider than it began is diverging."""
 
 
 class AdamSGD(PyroOptim):
     """Updates one Gaussian guide. A Cholesky factor is stepped in place, its gradient never formed.
+
+    Where the factor's steps are too large for the data and it diverges, it is scaled back to its first
+    width, and its step size falls tenfold.
 
     Args:
         guide: The guide, already set up.
@@ -40,6 +45,10 @@ class AdamSGD(PyroOptim):
         self.adam = Adam(guide.loc, lr)
         self._rate = factor_lr / guide.unit.square()
         self._floor = (min_scale / guide.unit).clamp(max=1)
+        self._first_width = self._width()
+
+    def _width(self) -> Tensor:
+        return torch.linalg.vector_norm(self.guide.marginals()[2], dim=-1).view(-1, 1)
 
     @torch.inference_mode()
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
@@ -52,10 +61,15 @@ class AdamSGD(PyroOptim):
             self.adam.step(guide.loc.grad.mul_(scale))
             guide.loc.grad = None
         guide.descend((self._rate * scale).clamp_(max=LARGEST_RATE))
+        if self.adam.steps % CHECK_EVERY == 0:
+            growth = self._width() / self._first_width
+            guide.rescale(torch.where(growth > WIDEST, 1 / growth, 1.0))
+            self._rate.mul_(torch.where(growth > WIDEST, 0.1, 1.0))
         guide.diagonal.clamp_(min=self._floor)
 
     def get_state(self) -> State:
-        return self.adam.state_dict()
+        return self.adam.state_dict() | {"rate": self._rate}
 
     def set_state(self, state_dict: State) -> None:
         self.adam.load_state_dict(state_dict)
+        self._rate.copy_(torch.as_tensor(state_dict["rate"]))

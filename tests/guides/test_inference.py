@@ -240,6 +240,20 @@ def test_guides_are_set_up_by_their_first_call_and_share_nothing():
     assert twin.kl(model.prior) > 0.01
 
 
+@pytest.mark.parametrize("family", ["cholesky", "low-rank"])
+def test_a_step_size_that_diverges_is_cut_until_it_does_not(family):
+    model, batch, _ = linear_problem()
+    model.lam = 1e-3
+    guide = GUIDES[family](model, batch)
+    optim = AdamSGD(guide, lambda: 1.0, lr=0.01, factor_lr=0.01, min_scale=1e-4)
+    svi = SVI(model, guide, optim, KLBoundELBO())
+
+    for _ in range(150):
+        svi.step(batch)
+
+    assert (guide.get_posterior().variance < model.prior.variance).all()
+
+
 def test_a_factor_that_cannot_fit_is_refused_with_the_alternative():
     prior = dist.Normal(torch.zeros(300_000), 1.0).to_event(1)
 
