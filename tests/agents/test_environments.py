@@ -165,10 +165,7 @@ def test_the_scale_of_rewards_does_not_matter(method, prize):
     assert agent.predict(STARTS).tolist() == optimal_values()[STARTS].argmax(1).tolist()
 
 
-FAINT = pytest.mark.xfail(reason="fvt can miss rewards far below its sources' action gap")
-
-
-@pytest.mark.parametrize("prize", [pytest.param(1e-3, marks=FAINT), 1e4])
+@pytest.mark.parametrize("prize", [1e-3, 1e4])
 def test_fvt_copes_with_a_target_that_pays_on_another_scale_than_its_sources(prize):
     agent = agent_of("fvt", gym.make("toys/Ring-v0", prize=prize))
 

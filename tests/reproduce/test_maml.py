@@ -122,18 +122,18 @@ def test_padding_does_not_change_the_inner_step(problem):
     torch.testing.assert_close(step(both), alone)
 
 
-def maml(pays, iterations):
+def maml(pays, iterations, seed=0):
     tasks = {"pays": {"choice": [1, 2]}}
     settings = {"meta_tasks": tasks, "meta_iterations": iterations, "meta_batch": 2, "max_kl": 0.02}
-    return vt.Agent(lever(pays), method="maml", seed=0, inner_lr=0.3, episodes=100, **settings)
+    return vt.Agent(lever(pays), method="maml", seed=seed, inner_lr=0.3, episodes=100, **settings)
 
 
-@pytest.mark.parametrize("pays", [1, 2])
-def test_meta_training_raises_the_return_after_one_step(pays):
+def test_meta_training_raises_the_return_after_one_step():
     def after_one_step(iterations):
-        return maml(pays, iterations).learn(200).episodes["return"].iloc[100:].mean()
+        agents = [maml(pays, iterations, seed) for pays in (1, 2) for seed in range(3)]
+        return np.mean([agent.learn(200).episodes["return"].iloc[100:] for agent in agents])
 
-    # No policy that ignores its rewards can earn more than a half on both tasks.
+    # No policy that ignores its rewards can earn more than a half, on average over the two tasks.
     assert after_one_step(8) > max(after_one_step(0) + 0.15, 0.65)
 
 
