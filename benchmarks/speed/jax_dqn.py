@@ -2,8 +2,8 @@
 
 JAX is no dependency of the project, so this runs in an environment of its own:
 
-    python -m venv /tmp/rejax && /tmp/rejax/bin/pip install rejax==0.1.3 gymnax==0.0.9
-    taskset -c 0 /tmp/rejax/bin/python benchmarks/speed/jax_dqn.py
+    python -m venv .venv-rejax && .venv-rejax/bin/pip install rejax==0.1.3 gymnax==0.0.9
+    taskset -c 0 .venv-rejax/bin/python benchmarks/speed/jax_dqn.py
 
 Its environment is gymnax's, compiled together with the learner.
 """
