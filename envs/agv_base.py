@@ -33,10 +33,9 @@ class Plant(ScalarEnv):
     def __init__(
         self, sizes: Sequence[int], actions: int, continuous_time: bool, render_mode: str | None
     ) -> None:
-        super().__init__(np.zeros(len(sizes)), sizes, actions, render_mode)
+        super().__init__(gym.spaces.MultiDiscrete(list(sizes)), actions, render_mode)
         if not isinstance(continuous_time, bool | np.bool_):
             raise ValueError(f"continuous_time must be true or false, got {continuous_time!r}")
-        self.observation_space = gym.spaces.MultiDiscrete(list(sizes))  # type: ignore[assignment]
         self.continuous_time = bool(continuous_time)
         self.mean_duration = (SHORTEST + LONGEST) / 2 if continuous_time else 1.0
         self.clock = self._duration = 0.0
@@ -47,13 +46,12 @@ class Plant(ScalarEnv):
     ) -> tuple[Any, dict[str, Any]]:
         """Empty the plant and set its clock to zero. A seed fixes all that follows."""
         self.clock, self.delivered = 0.0, 0
-        observation, info = super().reset(seed=seed)
-        return observation.astype(np.int64), info
+        return super().reset(seed=seed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Take one action, and let the time that it takes pass."""
         observation, reward, _, _, _ = super().step(action)
-        return observation.astype(np.int64), reward, False, False, {"duration": self._duration}
+        return observation, reward, False, False, {"duration": self._duration}
 
     def _tick(self) -> None:
         """Advance the clock by one action."""

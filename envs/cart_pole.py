@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .checks import positive
 from .drawing import AGENT, GOAL, INK, Canvas
-from .scalar import ScalarEnv, State
+from .scalar import ScalarEnv, State, box
 
 GRAVITY = 9.8
 PUSH = 10.0
@@ -43,7 +43,7 @@ class CartPole(ScalarEnv):
         render_mode: str | None = None,
     ) -> None:
         high = np.array([2 * TRACK, math.inf, 2 * TILT, math.inf])
-        super().__init__(-high, high, 2, render_mode)
+        super().__init__(box(-high, high), 2, render_mode)
         self.cart_mass = positive("cart_mass", cart_mass)
         self.pole_mass = positive("pole_mass", pole_mass)
         self.pole_length = positive("pole_length", pole_length)

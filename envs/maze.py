@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import drawing
 from .layout import FLOOR, GOAL, WALL, load_layout
-from .scalar import ScalarEnv, State
+from .scalar import ScalarEnv, State, box
 
 STRIDE = 0.5
 TURN = math.pi / 8
@@ -49,7 +49,7 @@ class Maze(ScalarEnv):
         width, height = self.layout.size
         rays = len(BEARINGS)
         low, high = [0, 0, -1, -1] + [0, 0] * rays, [width, height, 1, 1] + [REACH] * rays + [1] * rays
-        super().__init__(low, high, 3, render_mode)
+        super().__init__(box(low, high), 3, render_mode)
         self.walls = self.layout.walls()
         self._floor = self.layout.tiles(FLOOR)
         # Indexed [y][x]. The extra row and column also answer to index -1, and so make the whole border.
@@ -77,8 +77,8 @@ class Maze(ScalarEnv):
             x, y = x_next, y_next
         return (x, y, (heading + turn) % math.tau), float(tile == GOAL), tile == GOAL
 
-    def _observe(self) -> Sequence[float]:
-        x, y, heading = self.state
+    def observation_at(self, state: State) -> Sequence[float]:
+        x, y, heading = state
         lengths, seen = self._cast(x, y, heading, BEARINGS)
         return [x, y, math.cos(heading), math.sin(heading), *lengths, *seen]
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .checks import positive
 from .drawing import AGENT, GOAL, INK, Canvas, Point
-from .scalar import ScalarEnv, State
+from .scalar import ScalarEnv, State, box
 
 GRAVITY = 0.0025
 LEFT, RIGHT, FLAG = -1.2, 0.6, 0.5
@@ -34,7 +34,7 @@ class MountainCar(ScalarEnv):
     metadata = ScalarEnv.metadata | {"render_fps": 30}
 
     def __init__(self, force: float = 0.001, render_mode: str | None = None) -> None:
-        super().__init__((LEFT, -TOP_SPEED), (RIGHT, TOP_SPEED), 3, render_mode)
+        super().__init__(box((LEFT, -TOP_SPEED), (RIGHT, TOP_SPEED)), 3, render_mode)
         self.force = positive("force", force)
 
     def _start(self) -> State:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .checks import within
 from .drawing import AGENT, GOAL, INK, Canvas
-from .scalar import ScalarEnv, State
+from .scalar import ScalarEnv, State, box
 
 SIZE = 10.0
 HALF_DOOR = 0.5
@@ -43,7 +43,7 @@ class Rooms(ScalarEnv):
         random_start: float = 0.0,
         render_mode: str | None = None,
     ) -> None:
-        super().__init__((0, 0), (SIZE, SIZE), len(MOVES), render_mode)
+        super().__init__(box((0, 0), (SIZE, SIZE)), len(MOVES), render_mode)
         centres = np.atleast_1d(np.array(doors, dtype=object))
         if len(centres) not in (1, 2):
             raise ValueError(f"doors must hold one or two door centres, such as (2.0, 8.0), got {doors!r}")

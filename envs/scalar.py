@@ -8,19 +8,23 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Observation = NDArray[np.float32]
+Observation = NDArray[Any]
 State = tuple[float, ...]
 
 
+def box(low: ArrayLike, high: ArrayLike) -> gym.spaces.Box:
+    """Return the space of float32 vectors between two corners."""
+    return gym.spaces.Box(np.array(low, np.float32), np.array(high, np.float32))
+
+
 class ScalarEnv(gym.Env[Observation, Any], ABC):
-    """An environment with discrete actions whose state is a tuple of Python floats.
+    """An environment with discrete actions whose state is a tuple of Python numbers.
 
     On so few numbers plain arithmetic is several times faster than NumPy's. A subclass gives its
     start, its dynamics and its picture; this class gives Gymnasium's interface.
 
     Args:
-        low: The smallest observation, shape ``(observations,)``.
-        high: The largest observation, of the same shape.
+        observation_space: A space of vectors.
         actions: The number of actions.
         render_mode: ``"rgb_array"``, or ``None`` for no rendering.
 
@@ -30,11 +34,11 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
-    def __init__(self, low: ArrayLike, high: ArrayLike, actions: int, render_mode: str | None) -> None:
+    def __init__(self, observation_space: gym.Space[Any], actions: int, render_mode: str | None) -> None:
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f"render_mode must be 'rgb_array' or None, got {render_mode!r}")
         self.render_mode = render_mode
-        self.observation_space = gym.spaces.Box(np.array(low, np.float32), np.array(high, np.float32))
+        self.observation_space = observation_space
         self.action_space = gym.spaces.Discrete(actions)
         self.state: State = ()
         self._actions = range(actions)
@@ -45,7 +49,7 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
         """Start an episode. A seed fixes its start and all its noise."""
         super().reset(seed=seed)
         self.state = self._start()
-        return np.array(self._observe(), np.float32), {}
+        return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """Take one action. The time limit is the business of the wrapper that ``gym.make`` adds."""
@@ -58,7 +62,7 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
         if not self.state:
             raise gym.error.ResetNeeded("Call reset() before step().")
         self.state, reward, terminated = self._advance(index)
-        return np.array(self._observe(), np.float32), reward, terminated, False, {}
+        return self._observe(), reward, terminated, False, {}
 
     def render(self) -> Any:
         """Return the scene as bytes of shape ``(height, width, 3)``, or ``None`` without a render mode."""
@@ -70,16 +74,11 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
         return self._picture()
 
     def observation_at(self, state: State) -> Sequence[float]:
-        """Return what the agent would see in `state`, without moving it there."""
-        current, self.state = self.state, state
-        try:
-            return self._observe()
-        finally:
-            self.state = current
+        """Return what the agent sees in `state`."""
+        return state
 
-    def _observe(self) -> Sequence[float]:
-        """Return what the agent sees of the current state."""
-        return self.state
+    def _observe(self) -> Observation:
+        return np.array(self.observation_at(self.state), self.observation_space.dtype)
 
     @abstractmethod
     def _start(self) -> State:

@@ -46,8 +46,7 @@ def test_rays_match_plane_geometry():
 
 def test_rays_along_the_axes():
     env = Maze("...\n..G")
-    env.state = (1.5, 0.25, 0.0)
-    obs = np.array(env._observe())
+    obs = np.array(env.observation_at((1.5, 0.25, 0.0)))
     assert obs[[4, 8, 12]] == pytest.approx([0.25, 1.5, 1.75])
     assert obs[[13, 17, 21]].tolist() == [0, 1, 0]
 

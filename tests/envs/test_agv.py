@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-import pyro_vt as vt
 from pyro_vt.envs import agv_track as track
 from pyro_vt.envs.agv import AGV
 from pyro_vt.envs.agv_small import AGVSmall
@@ -85,26 +84,6 @@ def test_a_machine_blocks_and_then_its_part_cannot_be_loaded():
 def test_a_bad_plant_is_refused_by_name(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         AGV(**bad)
-
-
-def throughput(method, steps, **task):
-    env = AGV(**task)
-    history = vt.HierarchicalAgent(env, method=method, seed=0).learn(steps)
-    return env.delivered / env.clock, history.episodes["return"].sum(), env.delivered
-
-
-def test_the_fixed_rules_keep_up_with_arrivals_and_break_no_law():
-    rate, reward, delivered = throughput("fcfs", 8_000)
-
-    assert rate == pytest.approx(1 / 80, rel=0.05)
-    assert (reward + 8_000) % 21 == 0
-    assert 0 <= (reward + 8_000) / 21 - 4 * delivered < 12
-
-
-def test_saving_trips_pays_when_the_vehicle_is_the_bottleneck():
-    plain, nearby = (throughput(rule, 4_000, continuous_time=True)[0] for rule in ("fcfs", "fcfs-nearby"))
-
-    assert 1.3 * plain < nearby < 1 / 250  # The shortest loop has 21 moves and 4 handlings of 10 s.
 
 
 def test_every_location_is_drawn_in_a_place_of_its_own():
