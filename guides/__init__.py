@@ -7,9 +7,11 @@ from .base import SITE, Generators, Guide
 from .bound import mixture_kl_bound
 from .cholesky import CholeskyGuide
 from .diagonal import DiagonalGuide
-from .gaussian import GaussianGuide, Moments
+from .divergence import Moments
+from .gaussian import GaussianGuide
 from .low_rank import LowRankGuide
-from .prior import GaussianParts
+from .prior import GaussianParts, centre_and_spread
+from .triangle import Triangle, bounded
 from .trust import TrustGuide
 
 GUIDES: dict[str, type[GaussianGuide]] = {
@@ -29,6 +31,9 @@ __all__ = [
     "Guide",
     "LowRankGuide",
     "Moments",
+    "Triangle",
     "TrustGuide",
+    "bounded",
+    "centre_and_spread",
     "mixture_kl_bound",
 ]

@@ -4,6 +4,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import Any
 
 import pyro
@@ -68,8 +69,6 @@ class Guide(nn.Module, ABC):
         self._ready = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Guide":
-        from copy import deepcopy
-
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(deepcopy(vars(self), memo) | {"name": f"guide-{uuid.uuid4().hex}"})
         return twin

@@ -4,7 +4,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from .gaussian import GaussianGuide, Moments
+from .divergence import Moments
+from .gaussian import GaussianGuide
 from .triangle import Triangle
 
 MOST_BYTES = 8 * 2**30
@@ -45,18 +46,6 @@ class CholeskyGuide(GaussianGuide):
             along = torch.addcmul(product, directions, self.diagonal.abs().unsqueeze(1)).square().sum(-1)
         own = self.diagonal.square()
         return Moments(own + squares, own.log().sum(-1), along)
-
-    def _rescale(self, parameter: Tensor, factors: Tensor) -> None:
-        if isinstance(parameter, Triangle):
-            parameter.rescale(factors)
-        else:
-            super()._rescale(parameter, factors)
-
-    def _descend(self, parameter: Tensor, rate: Tensor) -> None:
-        if isinstance(parameter, Triangle):
-            parameter.descend(rate)
-        else:
-            super()._descend(parameter, rate)
 
     def _gaussians(self, batch_shape: torch.Size) -> dist.MultivariateNormal:
         root = (self.lower.dense() + torch.diag_embed(self.diagonal.abs())) * self.unit.unsqueeze(-1)

@@ -4,7 +4,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from .gaussian import GaussianGuide, Moments
+from .divergence import Moments
+from .gaussian import GaussianGuide
 
 
 class DiagonalGuide(GaussianGuide):

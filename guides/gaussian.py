@@ -3,7 +3,8 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal
 
 import pyro.distributions as dist
 import torch
@@ -12,22 +13,9 @@ from torch.distributions import Distribution
 
 from .base import Generators, Guide
 from .bound import mixture_kl_bound
+from .divergence import Moments, pairwise_kl, pooled
 from .mixture import EqualMixture
-from .prior import GaussianParts
-
-
-class Moments(NamedTuple):
-    """What a KL divergence needs of each covariance, in units of the prior's scale.
-
-    Attributes:
-        variance: The diagonal, shape ``(gaussians, size)``.
-        log_det: Shape ``(gaussians,)``.
-        along: The variance along each of some directions, shape ``(gaussians, directions)``.
-    """
-
-    variance: Tensor
-    log_det: Tensor
-    along: Tensor | None
+from .prior import GaussianParts, centre_and_spread
 
 
 class GaussianGuide(Guide):
@@ -70,34 +58,22 @@ class GaussianGuide(Guide):
         parts = GaussianParts.of(prior)
         self.has_bound = parts is not None
         if parts is None:
-            low, middle, high = prior.sample((255,)).sort(0).values[[40, 127, 214]]  # One deviation each way.
-            parts = GaussianParts.of(dist.Normal(middle, (high - low) / 2).to_event(1))
+            parts = GaussianParts.of(dist.Normal(*centre_and_spread(prior.sample((255,)))).to_event(1))
         assert parts is not None
         self._seen = (prior, parts)
-        share = parts.log_weights.exp().unsqueeze(-1)
         if self.start == "mean":
+            share = parts.log_weights.exp().unsqueeze(-1)
             loc = (share * parts.locs).sum(1, keepdim=True).expand(-1, self.components, -1)
         else:
             loc = parts.locs[:, torch.arange(self.components) % parts.locs.shape[1]]
         self.loc = nn.Parameter(loc.flatten(0, 1).clone())
         self.diagonal = nn.Parameter(torch.ones_like(self.loc))
-        unit = (share / parts.variance).sum(1).rsqrt()
-        self.register_buffer("unit", unit.repeat_interleave(self.components, 0), persistent=False)
-        self._pool(parts, unit)
+        for name, value in zip(("centre", "unit", "constant"), pooled(parts), strict=True):
+            self.register_buffer(name, value.repeat_interleave(self.components, 0), persistent=False)
         factor = None
         if parts.factor is not None and parts.locs.shape[1] == 1:
-            factor = (parts.factor[:, 0] / unit.unsqueeze(1)).repeat_interleave(self.components, 0)
+            factor = parts.factor[:, 0].repeat_interleave(self.components, 0) / self.unit.unsqueeze(1)
         self._setup_covariance(factor)
-
-    def _pool(self, prior: GaussianParts, unit: Tensor) -> None:
-        """Restate the mean KL divergence from diagonal parts as that from one Gaussian, plus a constant."""
-        share, unit = prior.log_weights.exp(), unit.unsqueeze(1)
-        centre = (share.unsqueeze(-1) * (unit.square() / prior.variance) * prior.locs).sum(1, keepdim=True)
-        apart = (prior.locs - centre).square_().div_(prior.variance).sum(-1)
-        widening = prior.log_det - unit.log().mean(-1) * (2 * self.size)
-        constant = (share * (apart + widening)).sum(1) - self.size
-        for name, value in {"centre": centre[:, 0], "constant": constant}.items():
-            self.register_buffer(name, value.repeat_interleave(self.components, 0), persistent=False)
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> Distribution:
         self.prepare(*args, **kwargs)
@@ -136,62 +112,14 @@ class GaussianGuide(Guide):
         parts = self._seen[1] if prior is self._seen[0] else GaussianParts.of(prior)
         if parts is None:
             raise ValueError(f"There is no closed-form bound on the KL divergence to {prior}.")
-        if parts is self._seen[1] and parts.directions is None and not tighten:
+        if parts is self._seen[1] and parts.directions is None and not tighten:  # No pairs are needed.
             variance, log_det, _ = self._moments(None, fused)
             offset = (self.loc - self.centre) / self.unit
             twice = torch.addcmul(variance, offset, offset).sum(-1) - log_det + self.constant
             return twice.view(*self.batch_shape, self.components).sum(-1) / (2 * self.components)
         log_a = self.loc.new_full((self.components,), -math.log(self.components))
-        pairwise = self._pairwise_kl(parts, fused)
+        pairwise = pairwise_kl(self.loc, self.unit, partial(self._moments, fused=fused), parts)
         return mixture_kl_bound(pairwise, log_a, parts.log_weights, tighten=tighten).view(self.batch_shape)
-
-    def _pairwise_kl(self, prior: GaussianParts, fused: bool) -> Tensor:
-        """Compute ``KL(component i || prior's part j)``, shape ``(runs, i, j)``."""
-        runs, parts, size = prior.locs.shape
-        pairs = (runs, self.components, parts)
-        directions = None
-        if prior.directions is not None:
-            directions = prior.directions.flatten(1, 2).repeat_interleave(self.components, 0)
-            directions = directions * self.unit.unsqueeze(1)
-        variance, log_det, along = self._moments(directions, fused)
-        offset = self.loc.view(runs, -1, 1, size) - prior.locs.unsqueeze(1)
-        variance = (variance * self.unit.square()).view(runs, -1, 1, size)
-        if prior.variance.shape[-1] == 1:
-            spread = (offset.square().sum(-1) + variance.sum(-1)) / prior.variance.mT
-        else:
-            spread = ((offset.square() + variance) / prior.variance.unsqueeze(1)).sum(-1)
-        if prior.directions is not None and along is not None:
-            projected = offset.transpose(1, 2) @ prior.directions.mT
-            spread = spread - (projected.transpose(1, 2).square() + along.view(*pairs, -1)).sum(-1)
-        log_unit = self.unit.log().mean(-1).view(runs, -1, 1) * (2 * size)
-        constant = prior.log_det.unsqueeze(1) - log_unit - size
-        return (spread + constant - log_det.view(runs, -1, 1)) / 2
-
-    @torch.inference_mode()
-    def descend(self, rate: Tensor) -> None:
-        """Step the covariance's parameters against their gradients, and clear those.
-
-        Args:
-            rate: The step size in each weight's row of the factor; broadcasts with `loc`.
-        """
-        for parameter in self.own_parameters.values():
-            if parameter is not self.loc:
-                self._descend(parameter, rate)
-
-    @torch.no_grad()
-    def rescale(self, factors: Tensor) -> None:
-        """Multiply each Gaussian's standard deviations by its entry of `factors`, ``(gaussians, 1)``."""
-        for parameter in self.own_parameters.values():
-            if parameter is not self.loc:
-                self._rescale(parameter, factors)
-
-    def _rescale(self, parameter: Tensor, factors: Tensor) -> None:
-        parameter.view(len(factors), -1).mul_(factors)
-
-    def _descend(self, parameter: Tensor, rate: Tensor) -> None:
-        if parameter.grad is not None:
-            parameter.sub_(bounded(parameter.grad * (rate if parameter.dim() == 2 else rate.unsqueeze(1))))
-            parameter.grad = None
 
     @property
     def _noise_size(self) -> int:
@@ -212,8 +140,3 @@ class GaussianGuide(Guide):
     @abstractmethod
     def _gaussians(self, batch_shape: torch.Size) -> Distribution:
         """Return the components as one distribution."""
-
-
-def bounded(step: Tensor) -> Tensor:
-    """Limit a step, in place, to a size that no sound update nears and no sum of steps can overflow."""
-    return step.nan_to_num_(0.0).clamp_(-1e4, 1e4)

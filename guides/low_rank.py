@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .diagonal import DiagonalGuide
-from .gaussian import Moments
+from .divergence import Moments
 
 
 class LowRankGuide(DiagonalGuide):

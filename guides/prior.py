@@ -62,6 +62,13 @@ class GaussianParts:
         return cls(log_weights, locs, variance, log_det, factor, directions)
 
 
+def centre_and_spread(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Estimate a Gaussian's mean and deviation along the first axis by quantiles, which heavy tails spare."""
+    ranks = [round(level * (len(draws) - 1)) for level in (0.1587, 0.5, 0.8413)]
+    low, middle, high = draws.sort(0).values[ranks]
+    return middle, (high - low) / 2
+
+
 def _covariance(gaussian: distributions.Distribution) -> tuple[Tensor, Tensor | None] | None:
     """Split a Gaussian's covariance into a diagonal and a factor ``(..., size, rank)``."""
     if isinstance(gaussian, distributions.Independent) and isinstance(

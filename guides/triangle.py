@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .gaussian import bounded
-
 _dense_grad: Any = Tensor.grad
 Panels = list[tuple[int, int, Tensor]]
 """The first row, the end of the rows, and the numbers ``(count, rows, end)`` of each panel."""
@@ -78,8 +76,14 @@ class Triangle(nn.Parameter):
 
     def rescale(self, factors: Tensor) -> None:
         """Multiply each matrix by its entry of `factors`, ``(count, 1)``."""
-        for *_, panel in self._own_panels():
-            panel.mul_(factors.unsqueeze(-1))
+        self._scale_rows(self.data, factors)
+
+    def _scale_rows(self, storage: Tensor, factors: Tensor) -> Tensor:
+        """Multiply the rows held in `storage`, in place, by what broadcasts with ``(count, width)``."""
+        rows = factors.expand(self.count, self.width).unsqueeze(-1)
+        for start, stop, panel in self._panels(storage):
+            panel.mul_(rows[:, start:stop])
+        return storage
 
     def spread(self, noise: Tensor) -> Tensor:
         """Compute ``noise @ L.mT`` for `noise` of shape ``(count, draws, width)``."""
@@ -130,11 +134,9 @@ class Triangle(nn.Parameter):
 
     def descend(self, rate: Tensor) -> None:
         """Subtract `rate`, which broadcasts with ``(count, width)``, times each row's gradient."""
-        # Any parts belong to the matrices as they are now, so reading `grad` joins them first.
-        if _dense_grad.__get__(self) is not None and (dense := self.grad) is not None:
-            rows = rate.expand(self.count, self.width).unsqueeze(-1)
-            for (start, stop, panel), (*_, grad) in zip(self._own_panels(), self._panels(dense), strict=True):
-                panel.sub_(bounded(grad * rows[:, start:stop]))
+        # A stock ELBO leaves a whole gradient, and so does reading `grad`. That joins any parts to it.
+        if _dense_grad.__get__(self) is not None and (whole := self.grad) is not None:
+            self.data.sub_(bounded(self._scale_rows(whole, rate)))
             self.grad = None
         elif (parts := self._take_parts()) is not None:
             scaling, left, right = parts
@@ -157,6 +159,11 @@ class Triangle(nn.Parameter):
     def grad(self, value: Tensor | None) -> None:
         self._spreads, self._summaries = [], []
         _dense_grad.__set__(self, value)
+
+
+def bounded(step: Tensor) -> Tensor:
+    """Limit a step, in place, to a size that no sound update nears and no sum of steps can overflow."""
+    return step.nan_to_num_(0.0).clamp_(-1e4, 1e4)
 
 
 @cache

@@ -11,13 +11,6 @@ from torch.distributions import Transform, biject_to, constraints
 from pyro_vt.inference.particles import Particles
 
 
-def centre_and_spread(draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Estimate a Gaussian's mean and deviation along the first axis by quantiles, which heavy tails spare."""
-    ranks = [round(level * (len(draws) - 1)) for level in (0.1587, 0.5, 0.8413)]
-    low, middle, high = draws.sort(0).values[ranks]
-    return middle, (high - low) / 2
-
-
 class Anchor(Transform):
     """``shift + gain * (x - centre)`` in the unconstrained space of `support`. Only `shift` is learned."""
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to
 
 from pyro_vt.core.storage import State
-from pyro_vt.guides import SITE, DiagonalGuide, GaussianParts, Generators
-from pyro_vt.inference.anchor import Anchor, Anchored, centre_and_spread
+from pyro_vt.guides import SITE, DiagonalGuide, GaussianParts, Generators, centre_and_spread
+from pyro_vt.inference.anchor import Anchor, Anchored
 from pyro_vt.inference.particles import Draws, Particles, drawing_from, sample_sites
 from pyro_vt.inference.scope import Scope
 from pyro_vt.inference.user_prior import prior_program

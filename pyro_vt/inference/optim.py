@@ -8,7 +8,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyro_vt.core.storage import State
-from pyro_vt.guides import GaussianGuide
+from pyro_vt.guides import GaussianGuide, Triangle, bounded
 from pyro_vt.inference.adam import Adam
 
 LARGEST_RATE = 0.25
@@ -60,10 +60,14 @@ class AdamSGD(PyroOptim):
         if guide.loc.grad is not None:
             self.adam.step(guide.loc.grad.mul_(scale))
             guide.loc.grad = None
-        guide.descend((self._rate * scale).clamp_(max=LARGEST_RATE))
+        factors = [parameter for parameter in guide.own_parameters.values() if parameter is not guide.loc]
+        rate = (self._rate * scale).clamp_(max=LARGEST_RATE)
+        for factor in factors:
+            _descend(factor, rate)
         if self.adam.steps % CHECK_EVERY == 0:
             growth = self._width() / self._first_width
-            guide.rescale(torch.where(growth > WIDEST, 1 / growth, 1.0))
+            for factor in factors:
+                _rescale(factor, torch.where(growth > WIDEST, 1 / growth, 1.0))
             self._rate.mul_(torch.where(growth > WIDEST, 0.1, 1.0))
         guide.diagonal.clamp_(min=self._floor)
 
@@ -73,3 +77,20 @@ class AdamSGD(PyroOptim):
     def set_state(self, state_dict: State) -> None:
         self.adam.load_state_dict(state_dict)
         self._rate.copy_(torch.as_tensor(state_dict["rate"]))
+
+
+def _descend(factor: Tensor, rate: Tensor) -> None:
+    """Step against the gradient, and clear it. `rate` broadcasts with ``(gaussians, size)``."""
+    if isinstance(factor, Triangle):
+        factor.descend(rate)
+    elif factor.grad is not None:
+        factor.sub_(bounded(factor.grad * (rate if factor.dim() == 2 else rate.unsqueeze(1))))
+        factor.grad = None
+
+
+def _rescale(factor: Tensor, by: Tensor) -> None:
+    """Multiply each Gaussian's share of `factor` by its entry of `by`, ``(gaussians, 1)``."""
+    if isinstance(factor, Triangle):
+        factor.rescale(by)
+    else:
+        factor.view(len(by), -1).mul_(by)

@@ -118,14 +118,14 @@ def linear_problem():
     return model, batch, dist.MultivariateNormal(mean, precision_matrix=precision)
 
 
-@pytest.mark.parametrize("route", ["ours", "stock optimiser", "stock loss", "module", "stock guide"])
+@pytest.mark.parametrize("route", ["ours", "stock optimiser", "stock loss", "both", "module", "stock guide"])
 def test_svi_recovers_a_closed_form_posterior(route):
     model, batch, exact = linear_problem()
     guide, elbo = CholeskyGuide(model, batch), KLBoundELBO(64)
     optim = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.985})
-    if route == "ours":
+    if route in ("ours", "stock loss"):
         optim = AdamSGD(guide, lambda: 1.0, lr=0.01, factor_lr=0.005, min_scale=1e-4)
-    if route.startswith("stock") and route != "stock optimiser":
+    if route in ("stock loss", "both", "stock guide"):
         elbo = Trace_ELBO(64, max_plate_nesting=0, vectorize_particles=True)
     if route == "stock guide":
         guide = autoguide.AutoMultivariateNormal(model)
@@ -200,6 +200,23 @@ def test_both_ways_to_a_gradient_agree_and_accumulate(family):
         elbo.loss_and_grads(model, guide, batch)
 
     torch.testing.assert_close([parameter.grad / 2 for parameter in guide.parameters()], list(expected))
+
+
+def test_reading_the_factors_gradient_does_not_change_the_step():
+    model, batch, _ = linear_problem()
+    model.prior = prior_of("diagonal", torch.randn(2, 4, **F64))  # Each row has its own step size.
+    plain = shaken("cholesky", model.prior, components=2)
+    watched, start = copy.deepcopy(plain), plain.lower.detach().clone()
+
+    for guide in (plain, watched):
+        optim = AdamSGD(guide, lambda: 1.0, lr=0.01, factor_lr=0.005, min_scale=1e-4)
+        torch.manual_seed(1)
+        KLBoundELBO(3).loss_and_grads(model, guide, batch)
+        assert guide is plain or guide.lower.grad.any()
+        optim(guide.parameters())
+
+    assert not torch.equal(plain.lower, start)
+    torch.testing.assert_close(watched.lower.data, plain.lower.data)
 
 
 @pytest.mark.parametrize("stock", ["AutoNormal", "AutoLowRankMultivariateNormal", "AutoDelta"])
