@@ -1,7 +1,15 @@
 """Q-functions, Bellman errors, priors and the Gibbs model. Torch and Pyro only."""
 
 from .backprop import double_td_gradient, has_closed_form, mellow_td_gradient
-from .bellman import Batch, double_td_error, less_gain, masked, mellow_td_error, mellowmax, value_of
+from .bellman import (
+    Batch,
+    Criterion,
+    double_td_error,
+    masked,
+    mellow_td_error,
+    mellowmax,
+    value_of,
+)
 from .convolutional import ConvNet, Image
 from .corrected import CorrectedQ
 from .ensemble import Ensemble
@@ -20,6 +28,7 @@ __all__ = [
     "Batch",
     "ConvNet",
     "CorrectedQ",
+    "Criterion",
     "Ensemble",
     "Features",
     "FunctionSpaceModel",
@@ -40,7 +49,6 @@ __all__ = [
     "first_order",
     "gaussian_prior",
     "has_closed_form",
-    "less_gain",
     "masked",
     "mellow_td_error",
     "mellow_td_gradient",

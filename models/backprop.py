@@ -5,20 +5,18 @@ over memory. Activations are ``(groups * draws, units, n)`` throughout, as in `M
 """
 
 import math
-from typing import Literal, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-from .bellman import Batch, less_gain, masked
+from .bellman import Batch, Criterion, less_gain, masked, one_step_error
 from .qfunctions import MLP, Layers, QFunction
 
 CACHED_NUMBERS = 2**19
 """On a CPU, runs go through the network in blocks of about this many activations."""
 FEW_PRODUCTS, MANY_ACTIVATIONS = 16, 2**15
 """`_shallow_gradient` pays up to this many inputs times actions, and from this many activations."""
-
-Criterion = Literal["discounted", "average"]
 
 
 def has_closed_form(q: QFunction) -> TypeGuard[MLP]:
@@ -38,7 +36,7 @@ def mellow_td_gradient(
         gamma: The discount.
         kappa: Sharpness of the mellowmax.
         psi: Scales the gradient through the target.
-        criterion: ``"average"`` takes the gain out of the errors, as `less_gain` does.
+        criterion: As for `one_step_error`.
 
     Returns:
         Errors ``(groups, draws, n)``, and a gradient like `weights`.
@@ -68,6 +66,7 @@ def mellow_td_gradient(
     total = terms.sum(-2, keepdim=True)
     v_next = best.add_(total.log().sub_(log_count), alpha=1 / kappa)
     taken, continues = _taken(q, batch, values).unsqueeze(1), batch.continues.view(groups, 1, 1, n)
+    gamma = 1.0 if criterion == "average" else gamma
     error = torch.addcmul(batch.reward.view(groups, 1, 1, n), continues, v_next, value=gamma)
     error.sub_((q_now * taken).sum(-2, keepdim=True))
     if criterion == "average":
@@ -92,9 +91,7 @@ def double_td_gradient(
         choosing = masked(choosing, batch.next_allowed.mT)
     v_next = judging.gather(1, choosing.max(1, keepdim=True).indices).squeeze(1)
     taken = _taken(q, batch, values)
-    error = torch.addcmul(batch.reward, batch.continues, v_next, value=gamma).sub_((q_now * taken).sum(1))
-    if criterion == "average":
-        error = less_gain(error, batch.duration)
+    error = one_step_error(batch, (q_now * taken).sum(1), v_next, gamma=gamma, criterion=criterion)
     return error, _gradient(q, layers, activations, taken.mul_(error.neg().unsqueeze(1)))
 
 

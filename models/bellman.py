@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .qfunctions import QFunction
+
+Criterion = Literal["discounted", "average"]
 
 
 class Batch(NamedTuple):
@@ -84,8 +86,37 @@ def value_of(q: Tensor, action: Tensor) -> Tensor:
     return q.mT.gather(-2, action.expand(q.shape[:-1]).unsqueeze(-2)).squeeze(-2)
 
 
+def less_gain(error: Tensor, duration: Tensor | None) -> Tensor:
+    """Turn undiscounted TD errors ``(..., n)`` into average-reward ones: ``error - gain * duration``.
+
+    The gain is the reward per unit of time at which the errors average zero.
+    """
+    if duration is None:
+        return error - error.detach().mean(-1, keepdim=True)
+    return error - duration * (error.detach().sum(-1, keepdim=True) / duration.sum(-1, keepdim=True))
+
+
+def one_step_error(
+    batch: Batch, q_taken: Tensor, v_next: Tensor, *, gamma: float, criterion: Criterion
+) -> Tensor:
+    """Compute ``r + gamma * v_next - q_taken``, shape ``(..., n)``. Nothing follows termination.
+
+    The ``"average"`` criterion does not discount, and takes the gain out instead; see `less_gain`.
+    """
+    if criterion == "average":
+        return less_gain(torch.addcmul(batch.reward, batch.continues, v_next) - q_taken, batch.duration)
+    return torch.addcmul(batch.reward, batch.continues, v_next, value=gamma) - q_taken
+
+
 def mellow_td_error(
-    q: QFunction, weights: Tensor, batch: Batch, *, gamma: float, kappa: float, psi: float
+    q: QFunction,
+    weights: Tensor,
+    batch: Batch,
+    *,
+    gamma: float,
+    kappa: float,
+    psi: float,
+    criterion: Criterion = "discounted",
 ) -> Tensor:
     """Compute ``r + gamma * mellowmax Q(s', .) - Q(s, a)`` (Tirinzoni et al., 2018, section 3.4).
 
@@ -97,6 +128,7 @@ def mellow_td_error(
         kappa: Sharpness of the mellowmax.
         psi: Scales the gradient through the target, never its value: 0 gives the semi-gradient,
             1 the true gradient.
+        criterion: As for `one_step_error`.
 
     Returns:
         Shape ``(*draws, *runs, n)``.
@@ -109,23 +141,21 @@ def mellow_td_error(
     v_next = mellowmax(q_next, kappa=kappa, allowed=batch.next_allowed)
     if 0 < psi < 1:
         v_next = torch.lerp(v_next.detach(), v_next, psi)
-    return torch.addcmul(batch.reward, batch.continues, v_next, value=gamma) - value_of(q_now, batch.action)
+    return one_step_error(batch, value_of(q_now, batch.action), v_next, gamma=gamma, criterion=criterion)
 
 
-def less_gain(error: Tensor, duration: Tensor | None) -> Tensor:
-    """Turn undiscounted TD errors ``(..., n)`` into average-reward ones: ``error - gain * duration``.
-
-    The gain is the reward per unit of time at which the errors average zero.
-    """
-    if duration is None:
-        return error - error.detach().mean(-1, keepdim=True)
-    return error - duration * (error.detach().sum(-1, keepdim=True) / duration.sum(-1, keepdim=True))
-
-
-def double_td_error(q: QFunction, weights: Tensor, frozen: Tensor, batch: Batch, *, gamma: float) -> Tensor:
+def double_td_error(
+    q: QFunction,
+    weights: Tensor,
+    frozen: Tensor,
+    batch: Batch,
+    *,
+    gamma: float,
+    criterion: Criterion = "discounted",
+) -> Tensor:
     """Compute Double DQN's error (van Hasselt et al., 2016): `weights` choose, `frozen` ones evaluate."""
     with torch.no_grad():
         choosing, judging = q(torch.stack([weights, frozen]), batch.next_obs)
         v_next = value_of(judging, masked(choosing, batch.next_allowed).mT.max(-2).indices)
-        target = torch.addcmul(batch.reward, batch.continues, v_next, value=gamma)
-    return target - value_of(q(weights, batch.obs), batch.action)
+    q_taken = value_of(q(weights, batch.obs), batch.action)
+    return one_step_error(batch, q_taken, v_next, gamma=gamma, criterion=criterion)

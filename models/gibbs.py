@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .backprop import Criterion, has_closed_form, mellow_td_gradient
-from .bellman import Batch, less_gain, mellow_td_error
+from .backprop import has_closed_form, mellow_td_gradient
+from .bellman import Batch, Criterion, mellow_td_error
 from .qfunctions import QFunction
 
 _FIRST_ORDER = ContextVar("first_order", default=False)
@@ -95,9 +95,9 @@ class GibbsModel:
 
     def td_error(self, weights: Tensor, batch: Batch) -> Tensor:
         """Compute each transition's error under each draw, shape ``(*draws, *runs, n)``."""
-        gamma = 1.0 if self.criterion == "average" else self.gamma
-        error = mellow_td_error(self.q, weights, batch, gamma=gamma, kappa=self.kappa, psi=self.psi)
-        return less_gain(error, batch.duration) if self.criterion == "average" else error
+        return mellow_td_error(
+            self.q, weights, batch, gamma=self.gamma, kappa=self.kappa, psi=self.psi, criterion=self.criterion
+        )
 
 
 class _SumOfSquares(torch.autograd.Function):
@@ -114,7 +114,7 @@ class _SumOfSquares(torch.autograd.Function):
                 model.q,
                 weights.reshape(-1, groups, model.q.size).transpose(0, 1),
                 batch,
-                gamma=1.0 if model.criterion == "average" else model.gamma,
+                gamma=model.gamma,
                 kappa=model.kappa,
                 psi=model.psi,
                 criterion=model.criterion,

@@ -16,7 +16,9 @@ KINDS: dict[str, Callable[[Mapping[str, Any], Sequence[nn.Module]], QFunction]] 
     "ConvNet": lambda spec, _: ConvNet.from_spec(spec),
     "Corrected": lambda spec, modules: CorrectedQ.from_spec(spec, rebuild(spec["sources"], modules)),
     "Module": ModuleQ.from_spec,
-    "Ensemble": lambda spec, modules: Ensemble(rebuild_all(spec["members"], modules), spec["combine"]),
+    "Ensemble": lambda spec, modules: Ensemble(
+        tuple(rebuild(member, modules) for member in spec["members"]), spec["combine"]
+    ),
 }
 
 
@@ -25,8 +27,3 @@ def rebuild(spec: Mapping[str, Any], modules: Sequence[nn.Module] = ()) -> QFunc
     if spec["kind"] not in KINDS:
         raise ValueError(f"This release knows no Q-function of the kind {spec['kind']!r}. Upgrade pyro-vt.")
     return KINDS[spec["kind"]](spec, modules)
-
-
-def rebuild_all(specs: Sequence[Mapping[str, Any]], modules: Sequence[nn.Module]) -> tuple[QFunction, ...]:
-    """Rebuild the architectures that another one nests."""
-    return tuple(rebuild(spec, modules) for spec in specs)

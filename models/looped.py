@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,10 +15,6 @@ class Looped(QFunction):
     @abstractmethod
     def _single(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Map ``(size,)`` and ``(n, inputs)`` to values ``(n, actions)`` and features ``(n, width)``."""
-
-    @cached_property
-    def _lengths(self) -> list[int]:
-        return [math.prod(shape) for shape in self.blocks.values()]
 
     def _arrays(self, weights: Tensor) -> list[Tensor]:
         pieces = weights.split(self._lengths)

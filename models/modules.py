@@ -113,14 +113,9 @@ class ModuleQ(Looped):
         weights = torch.cat([torch.zeros(0), *(array.flatten() for array in arrays)])
         obs = _noise(5 * self.layout.inputs).view(5, -1)
         near = self._single(weights, obs.abs())[0]
-        try:
+        try:  # A module that looks its inputs up, or checks them, may refuse the far ones.
             return torch.cat([near, self._single(weights, obs * torch.logspace(0, 2, 5).unsqueeze(-1))[0]])
-        except (
-            IndexError,
-            ValueError,
-            RuntimeError,
-            AssertionError,
-        ):  # It looks its inputs up, or checks them.
+        except (IndexError, ValueError, RuntimeError, AssertionError):
             return near
 
     @cached_property

@@ -39,9 +39,13 @@ class QFunction(ABC):
         """The named arrays that a weight vector is cut into, in order, with their shapes."""
 
     @cached_property
+    def _lengths(self) -> list[int]:
+        return [math.prod(shape) for shape in self.blocks.values()]
+
+    @cached_property
     def size(self) -> int:
         """The number of weights."""
-        return sum(map(math.prod, self.blocks.values()))
+        return sum(self._lengths)
 
     @abstractmethod
     def __call__(self, weights: Tensor, obs: Tensor) -> Tensor:
@@ -107,10 +111,6 @@ class MLP(QFunction):
         groups, draws = math.prod(batch), math.prod(weights.shape[:split])
         x = self.features(obs).mT.reshape(groups, self.features.size, obs.shape[-2])
         return self.activations(self.layers(weights.reshape(draws, groups, self.size).transpose(0, 1)), x)
-
-    @cached_property
-    def _lengths(self) -> list[int]:
-        return [math.prod(shape) for shape in self.blocks.values()]
 
     def layers(self, weights: Tensor) -> Layers:
         """Cut weights ``(groups, draws, size)`` into layers. With one draw, these are views of them."""

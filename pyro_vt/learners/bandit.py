@@ -11,7 +11,8 @@ from torch import Tensor
 from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
-from pyro_vt.learners.rivals import RivalSettings, sources_of
+from pyro_vt.learners.base import sources_of
+from pyro_vt.learners.rivals import RivalSettings
 from pyro_vt.learners.td import TDLearner
 from pyro_vt.models import QFunction
 

@@ -1,5 +1,6 @@
 """What all learners of Q-functions share: a replay, greedy choice, and their beliefs about values."""
 
+import operator
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from pyro_vt.core.spaces import Array
 from pyro_vt.core.threads import one_thread
 from pyro_vt.learners.replay import Replay
 from pyro_vt.models import QFunction
+from pyro_vt.sources.sources import Sources
 
 ROWS_AT_ONCE = 2048
 """Observations evaluated together, which bounds the memory of a large query."""
@@ -31,12 +33,23 @@ WORTH_THREADS = 50_000
 def require_device(device: str) -> None:
     """Refuse a device that Torch does not know, or that this machine or build of Torch lacks."""
     try:
+        torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f'Unknown device {device!r}. Use "cpu", or "cuda" for a GPU.') from None
+    try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(
             f"The device {device!r} cannot be used: {str(error).strip():.200}. "
             'Use device="cpu", or install a build of Torch that suits this machine\'s GPU.'
         ) from None
+
+
+def sources_of(setup: Setup, run: int) -> Sources:
+    """Return a run's sources, which must be there."""
+    if setup.sources[run] is None:
+        raise ValueError('This method transfers from sources. Pass some, or use method="ddqn".')
+    return setup.sources[run]
 
 
 class QSettings(Settings):
@@ -101,7 +114,8 @@ class QLearner(BatchLearner):
         """Turn packed observations into a network's inputs."""
         return torch.as_tensor(self.setup.spaces.encode(obs), device=self.setup.device)
 
-    def best(self, values: Tensor, allowed: Array | None) -> Array:
+    @staticmethod
+    def best(values: Tensor, allowed: Array | None) -> Array:
         """Return the position of the largest allowed value along the last axis, or `NO_ACTION`."""
         scores = values.cpu().numpy()
         if allowed is not None:
@@ -119,6 +133,8 @@ class QLearner(BatchLearner):
     @torch.no_grad()
     def q_values(self, obs: Array, draws: int) -> QValues:
         """Summarise `draws` draws of the values at packed `obs`; arrays are ``(runs, n, actions)``."""
+        if operator.index(draws) < 1:
+            raise ValueError(f"draws must be at least 1, got {draws}.")
         sampler, summaries = self.value_sampler(draws), []
         for piece in self.encode(obs).split(max(16 * ROWS_AT_ONCE // draws, 1), dim=1):
             values = sampler(piece).double()  # Squares of large values overflow a float.

@@ -65,9 +65,9 @@ class PosteriorLearner(QLearner):
     def _start_svi(self) -> None:
         self.svi = SVI(self.model, self.guide, self.optim, self.elbo)
 
-    def sample_weights(self, count: int, purpose: str = "inspection") -> Tensor:
+    def sample_weights(self, count: int) -> Tensor:
         """Draw from the posterior without moving the learner's streams, shape ``(count, runs, size)``."""
-        generators = TorchStreams(self.setup.seeds, purpose, self.setup.device).generators
+        generators = TorchStreams(self.setup.seeds, "inspection", self.setup.device).generators
         return self.guide.sample(count, generators).view(count, self.setup.runs, -1)
 
     @abstractmethod
@@ -92,4 +92,4 @@ class PosteriorLearner(QLearner):
 
     def metrics(self) -> dict[str, Array]:
         terms = {name: term.cpu().numpy().reshape(-1) for name, term in self.elbo.terms.items()}
-        return terms and {"elbo": sum(terms.values()) - 2 * terms["kl"], **terms}
+        return terms and {"elbo": sum(terms.values()) - 2 * terms["kl"], **terms}  # The KL counts against.

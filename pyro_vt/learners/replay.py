@@ -1,5 +1,7 @@
 """The latest transitions of each run."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -32,7 +34,7 @@ class Replay:
         """Store one transition of each run."""
         rows = self._as_rows(steps)
         self._reserve(self.total + 1)
-        self._rows[:, self.total % self.capacity, : rows.shape[-1]] = rows
+        self._rows[:, self.total % self.capacity] = rows
         self.total += 1
 
     def extend(self, log: Steps) -> None:
@@ -88,21 +90,22 @@ class Replay:
         return self._as_batch(rows)._replace(total=0)
 
     def _as_batch(self, rows: Array) -> Batch:
-        size, encode = self.spaces.size, self.spaces.encode
-        action, reward, continues, duration = rows[..., 2 * size : self._plain].transpose(2, 0, 1).copy()
-        arrays = [
-            encode(rows[..., :size]),
-            action.astype(np.int64),
-            reward,
-            encode(rows[..., size : 2 * size]),
-        ]
-        arrays += [continues, duration]
-        if rows.shape[-1] > self._plain:
-            arrays.append(rows[..., self._plain :] == 0)
-        obs, actions, rewards, next_obs, flags, *rest = (
-            torch.as_tensor(x, device=self.device) for x in arrays
+        size, encode, tensor = (
+            self.spaces.size,
+            self.spaces.encode,
+            partial(torch.as_tensor, device=self.device),
         )
-        return Batch(obs, actions, rewards, next_obs, flags, self.total, *rest)
+        action, reward, continues, duration = rows[..., 2 * size : self._plain].transpose(2, 0, 1).copy()
+        return Batch(
+            tensor(encode(rows[..., :size])),
+            tensor(action.astype(np.int64)),
+            tensor(reward),
+            tensor(encode(rows[..., size : 2 * size])),
+            tensor(continues),
+            self.total,
+            tensor(duration),
+            tensor(rows[..., self._plain :] == 0) if rows.shape[-1] > self._plain else None,
+        )
 
     def state_dict(self) -> State:
         """Return the stored transitions and the state of the draws."""

@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from pyro_vt.core.learner import Setup
+from pyro_vt.learners.base import sources_of
 from pyro_vt.learners.td import TDLearner, TDSettings
 from pyro_vt.models import MLP, Ensemble, QFunction
 from pyro_vt.sources.sources import Sources
@@ -23,13 +24,6 @@ class MeanSettings(RivalSettings):
     """Settings of ``mean``."""
 
     updates: int = Field(2, ge=0, le=1_000)
-
-
-def sources_of(setup: Setup, run: int) -> Sources:
-    """Return a run's sources, which must be there."""
-    if setup.sources[run] is None:
-        raise ValueError('This method transfers from sources. Pass some, or use method="ddqn".')
-    return setup.sources[run]
 
 
 def _together(sources: Sources, combine: Literal["mean", "max"]) -> tuple[QFunction, Tensor]:

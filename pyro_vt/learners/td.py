@@ -10,20 +10,19 @@ from torch import Tensor
 from pyro_vt.core.learner import NO_ACTION, Setup, Steps
 from pyro_vt.core.seeds import Streams
 from pyro_vt.core.spaces import Array, Spaces
+from pyro_vt.core.storage import State
 from pyro_vt.inference.adam import Adam
-from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, QSettings, TorchStreams
+from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, QSettings, TorchStreams, sources_of
+from pyro_vt.learners.network import new_network
 from pyro_vt.models import (
     MLP,
     Batch,
-    Features,
+    Criterion,
     Layers,
     QFunction,
-    RadialGrid,
-    Standardised,
     double_td_error,
     double_td_gradient,
     has_closed_form,
-    less_gain,
     mellow_td_error,
     mellow_td_gradient,
 )
@@ -60,7 +59,7 @@ class TDSettings(QSettings):
     scale_inputs: bool = True
     kappa: float = Field(100.0, gt=0)
     psi: float = Field(0.5, ge=0, le=1)
-    criterion: Literal["discounted", "average"] = "discounted"
+    criterion: Criterion = "discounted"
     target_period: int = Field(500, ge=1)
     batch_size: int = Field(50, ge=1, le=1_000_000)
     updates: int = Field(1, ge=0, le=1_000)
@@ -74,34 +73,7 @@ class TDSettings(QSettings):
 
 def new_architecture(spaces: Spaces, settings: TDSettings) -> MLP:
     """Build the network that `settings` describe."""
-    bounded = (spaces.high > spaces.low) & (np.maximum(-spaces.low, spaces.high) < 1e6)
-    low, high = np.where(bounded, spaces.low, -1.0), np.where(bounded, spaces.high, 1.0)
-    features = Features(spaces.inputs)
-    if settings.grid is not None:
-        if not bounded.all():
-            raise ValueError(
-                f"grid needs finite bounds on every observation, got {spaces.observation_space}."
-            )
-        features = RadialGrid(spaces.inputs, tuple(low.tolist()), tuple(high.tolist()), settings.grid)
-    elif settings.scale_inputs and spaces.inputs == spaces.size:  # One-hot inputs are best left sparse.
-        centre, scale = (high + low) / 2, (high - low) / 2
-        features = Standardised(spaces.inputs, tuple(centre.tolist()), tuple(scale.tolist()))
-    hidden = (64, 64) if settings.hidden is None else settings.hidden
-    return MLP(features, hidden, spaces.actions, bias=bool(hidden) or settings.grid is None)
-
-
-def _starting_point(setup: Setup, settings: TDSettings, run: int) -> tuple[QFunction, Tensor]:
-    sources, seed = setup.sources[run], setup.seeds[run]
-    if settings.start == "source":
-        if sources is None:
-            raise ValueError('This method fine-tunes a source. Pass some, or use method="ddqn".')
-        source = sources[int(seed.rng("start").integers(len(sources)))]
-        return source.q, source.weights
-    shapes = {source.q for source in sources or ()}
-    q = shapes.pop() if len(shapes) == 1 and settings.hidden is None and settings.grid is None else None
-    if not isinstance(q, MLP):
-        q = new_architecture(setup.spaces, settings)
-    return q, q.initial(TorchStreams([seed], "initial").generators[0])
+    return new_network(spaces, settings.hidden, settings.grid, scale_inputs=settings.scale_inputs)
 
 
 class TDLearner(QLearner):
@@ -110,7 +82,6 @@ class TDLearner(QLearner):
     settings_type: ClassVar[type[TDSettings]] = TDSettings
     parts: ClassVar[tuple[str, ...]] = ("replay", "exploration", "weights", "frozen", "adam", "logged")
     settings: TDSettings
-    starting_point = staticmethod(_starting_point)
 
     def __init__(self, setup: Setup, settings: TDSettings) -> None:
         super().__init__(setup, settings)
@@ -122,7 +93,10 @@ class TDLearner(QLearner):
         self.adam = Adam(self.weights, settings.lr)
         self.exploration = Streams(setup.seeds, "exploration")
         self.logged = 0  # A log may cover few actions, so it does not shorten exploration.
-        self._loss: Tensor | None = None
+        self._bellman: dict[str, Any] = {"gamma": setup.gamma, "criterion": settings.criterion}
+        if settings.target == "mellow":
+            self._bellman |= {"kappa": settings.kappa, "psi": settings.psi}
+        self._errors: Tensor | None = None
         self._views: tuple[Layers, Layers] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,6 +107,20 @@ class TDLearner(QLearner):
         if self._views is None:
             self._views = q.layers(self.weights.detach().unsqueeze(1)), q.layers(self.frozen.unsqueeze(1))
         return self._views
+
+    @staticmethod
+    def starting_point(setup: Setup, settings: Any, run: int) -> tuple[QFunction, Tensor]:
+        """Return a run's architecture and first weights."""
+        seed = setup.seeds[run]
+        if settings.start == "source":
+            sources = sources_of(setup, run)
+            source = sources[int(seed.rng("start").integers(len(sources)))]
+            return source.q, source.weights
+        shapes = {source.q for source in setup.sources[run] or ()}
+        q = shapes.pop() if len(shapes) == 1 and settings.hidden is None and settings.grid is None else None
+        if not isinstance(q, MLP):
+            q = new_network(setup.spaces, settings.hidden, settings.grid, scale_inputs=settings.scale_inputs)
+        return q, q.initial(TorchStreams([seed], "initial").generators[0])
 
     @classmethod
     def can_batch(cls, setup: Setup, settings: Any) -> bool:
@@ -183,36 +171,29 @@ class TDLearner(QLearner):
     def update(self) -> None:
         """Take one gradient step on a fresh batch."""
         settings, batch = self.settings, self.replay.sample(self.settings.batch_size)
-        gamma = 1.0 if settings.criterion == "average" else self.setup.gamma
         if settings.target == "double" and self.adam.steps % settings.target_period == 0:
             self.frozen.copy_(self.weights.detach())
         closed_form = has_closed_form(self.q)
         with torch.inference_mode(closed_form):
-            self._loss, gradient = (self._closed_form if closed_form else self._autograd)(batch, gamma)
+            self._errors, gradient = (self._closed_form if closed_form else self._autograd)(batch)
             self.adam.step(gradient.mul_(2 / settings.batch_size))
 
-    def _closed_form(self, batch: Batch, gamma: float) -> tuple[Tensor, Tensor]:
+    def _closed_form(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Give the errors ``(runs, n)``, and the gradient of half their sum of squares."""
-        q, settings = self.q, self.settings
+        q = self.q
         assert has_closed_form(q)
-        if settings.target == "double":
-            return double_td_gradient(q, *self._layers(q), batch, gamma=gamma, criterion=settings.criterion)
-        options = {name: getattr(settings, name) for name in ("kappa", "psi", "criterion")}
-        error, gradient = mellow_td_gradient(q, self.weights.unsqueeze(1), batch, gamma=gamma, **options)
+        if self.settings.target == "double":
+            return double_td_gradient(q, *self._layers(q), batch, **self._bellman)
+        error, gradient = mellow_td_gradient(q, self.weights.unsqueeze(1), batch, **self._bellman)
         return error.squeeze(1), gradient.squeeze(1)
 
     @torch.enable_grad()
-    def _autograd(self, batch: Batch, gamma: float) -> tuple[Tensor, Tensor]:
+    def _autograd(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Do the same for any architecture."""
-        settings = self.settings
-        if settings.target == "mellow":
-            error = mellow_td_error(
-                self.q, self.weights, batch, gamma=gamma, kappa=settings.kappa, psi=settings.psi
-            )
+        if self.settings.target == "double":
+            error = double_td_error(self.q, self.weights, self.frozen, batch, **self._bellman)
         else:
-            error = double_td_error(self.q, self.weights, self.frozen, batch, gamma=gamma)
-        if settings.criterion == "average":
-            error = less_gain(error, batch.duration)
+            error = mellow_td_error(self.q, self.weights, batch, **self._bellman)
         return error.detach(), torch.autograd.grad(error, self.weights, error.detach())[0]
 
     def values(self, obs: Tensor) -> Tensor:
@@ -222,7 +203,14 @@ class TDLearner(QLearner):
         return self.q, self.weights[run].detach().clone()
 
     def metrics(self) -> dict[str, Array]:
-        if self._loss is None:
+        if self._errors is None:
             return {}
-        loss = self._loss.square().mean(-1).cpu().numpy()
+        loss = self._errors.square().mean(-1).cpu().numpy()
         return {"td_loss": loss, "epsilon": np.full(self.setup.runs, self.epsilon)}
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"errors": self._errors}  # For the metrics, until the next update.
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._errors = None if state["errors"] is None else self.frozen.new_tensor(state["errors"])

@@ -3,7 +3,7 @@
 import logging
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_vt.core.learner import BatchLearner, Setup, Steps
+from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.settings import import_object, require_known
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
@@ -23,9 +23,18 @@ from pyro_vt.inference.particles import drawing_from
 from pyro_vt.inference.sampled import AdamOnEach, SampledELBO
 from pyro_vt.inference.user_prior import user_prior
 from pyro_vt.learners import guide_choice
-from pyro_vt.learners.base import QSettings
+from pyro_vt.learners.base import QSettings, sources_of
+from pyro_vt.learners.blend import Blend
 from pyro_vt.learners.posterior import PosteriorLearner
-from pyro_vt.models import Batch, GibbsModel, QFunction, gaussian_prior, has_closed_form, mixture_prior
+from pyro_vt.models import (
+    Batch,
+    Criterion,
+    GibbsModel,
+    QFunction,
+    gaussian_prior,
+    has_closed_form,
+    mixture_prior,
+)
 from pyro_vt.sources.kinship import require_related
 
 LARGEST_CHOLESKY = 2_000
@@ -78,7 +87,7 @@ class VariationalSettings(QSettings):
     lam: float = Field(1e-5, gt=0)
     kappa: float = Field(100.0, gt=0)
     psi: float = Field(0.5, ge=0, le=1)
-    criterion: Literal["discounted", "average"] = "discounted"
+    criterion: Criterion = "discounted"
     batch_size: int = Field(50, ge=1, le=1_000_000)
     draws: int = Field(10, ge=1, le=10_000)
     split_batch: bool = False
@@ -101,26 +110,17 @@ class VariationalLearner(PosteriorLearner):
     @classmethod
     def can_batch(cls, setup: Setup, settings: VariationalSettings) -> bool:
         ours = settings.guide is None or guide_choice.is_ours(guide_choice.guide_factory(settings.guide))
-        return ours and settings.prior in PRIORS
-
-    @classmethod
-    def build(cls, setup: Setup, settings: Any) -> BatchLearner:
-        learner = super().build(setup, settings)
-        first: Any = getattr(learner, "learners", [learner])[0]
-        if (reason := first.sampled) and id(settings) not in _announced:
-            _announced[id(settings)] = settings  # An experiment builds many learners from the same ones.
-            logger.warning("Using sampled SVI (Trace_ELBO and Adam), which is slower: %s.", reason)
-        return learner
+        shapes = {(x.architecture, len(x)) for x in (sources_of(setup, run) for run in range(setup.runs))}
+        return ours and settings.prior in PRIORS and len(shapes) == 1
 
     def __init__(self, setup: Setup, settings: VariationalSettings) -> None:
         super().__init__(setup, settings)
-        if None in setup.sources:
-            raise ValueError('This method transfers from sources. Pass some, or use method="ddqn".')
-        q = setup.sources[0].architecture
+        each = [sources_of(setup, run) for run in range(setup.runs)]
+        q = each[0].architecture
         if settings.prior in PRIORS and (settings.prior == "gaussian" or not settings.tighten):
-            for sources in setup.sources:
+            for sources in each:
                 require_related(sources)
-        self.source_weights = torch.stack([sources.weights for sources in setup.sources]).to(setup.device)
+        self.source_weights = torch.stack([sources.weights for sources in each]).to(setup.device)
         shared = {
             name: getattr(settings, name) for name in ("lam", "kappa", "psi", "criterion", "split_batch")
         }
@@ -163,7 +163,7 @@ class VariationalLearner(PosteriorLearner):
                 components=settings.components,
                 start="components" if settings.tighten else "mean",
                 generators=self.noise.generators,
-                **settings.guide_options,
+                **guide_choice.imported(settings.guide_options),
             )
         except TypeError as error:
             raise ValueError(f"Bad guide_options for {family.__name__}: {error}.") from error
@@ -195,6 +195,9 @@ class VariationalLearner(PosteriorLearner):
         self.guide = ForeignGuide(factory, self.model, example, generator, options, anchor=settings.anchor)
         self.optim = AdamOnEach(self.guide.parameters(), self._loss_scale, lr=settings.lr)
         self.elbo = SampledELBO(settings.draws, self.guide.particles, tighten=settings.tighten)
+        if id(settings) not in _announced:  # An experiment builds many learners from the same ones.
+            _announced[id(settings)] = settings
+            logger.warning("Using sampled SVI (Trace_ELBO and Adam), which is slower: %s.", self.sampled)
 
     def act(self, obs: Array, allowed: Array | None) -> Array:
         # Other people's code may keep what it makes, and that must not be an inference tensor.
@@ -222,32 +225,21 @@ class VariationalLearner(PosteriorLearner):
         return locs[:, 0] if self.settings.tighten else locs.mean(1)
 
     def trust(self) -> Array:
-        """Give each source's share in the blend of sources that is nearest to the posterior mean.
+        """Give each source's share in the `Blend` nearest to a component's mean, averaged over those."""
+        return self._shares(self._component_means())
 
-        The blend is a least-squares fit that sums to one, with negative parts cut off. So the sources'
-        mean trusts all alike, a source trusts itself, and a mixture averages over its components.
-        """
-        return self._blend(self._component_means())
-
-    def _blend(self, means: Tensor) -> Array:
-        centre, projection = self._projection
-        offsets = torch.bmm(means - centre, projection)
-        shares = (offsets + 1 / offsets.shape[-1]).clamp_(min=0)
-        return (shares / shares.sum(-1, keepdim=True)).mean(1).cpu().numpy()
+    def _shares(self, means: Tensor) -> Array:
+        return self._blend(means).mean(1).cpu().numpy()
 
     @cached_property
-    def _projection(self) -> tuple[Tensor, Tensor]:
-        sources = self.source_weights.to(torch.float64, copy=True)
-        centre = sources.mean(1, keepdim=True)
-        # Through the Gram matrix, since decomposing the weights themselves is slow for a large network.
-        inverse = torch.linalg.pinv(sources.sub_(centre) @ sources.mT, rtol=1e-10, hermitian=True)
-        return centre.float(), (inverse @ sources).float().mT
+    def _blend(self) -> Blend:
+        return Blend(self.source_weights)
 
     def metrics(self) -> dict[str, Array]:
         if not (metrics := super().metrics()):
             return metrics
         latest = getattr(self.elbo, "weights", None)  # Sampling a mean afresh would cost more than a step.
-        trust = self.trust() if latest is None else self._blend(latest[None, None])
+        trust = self.trust() if latest is None else self._shares(latest[None, None])
         return metrics | {f"trust/{position}": share for position, share in enumerate(trust.T)}
 
     def point_estimate(self, run: int) -> tuple[QFunction, Tensor]:

@@ -6,7 +6,6 @@ from pyro import poutine
 
 from pyro_vt.models import (
     MLP,
-    Batch,
     Features,
     GibbsModel,
     Linear,
@@ -16,7 +15,6 @@ from pyro_vt.models import (
     double_td_error,
     double_td_gradient,
     first_order,
-    less_gain,
     mixture_prior,
 )
 
@@ -30,27 +28,12 @@ ARCHITECTURES = {
 each_architecture = pytest.mark.parametrize("q", ARCHITECTURES.values(), ids=ARCHITECTURES)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        yield
-
-
 @pytest.fixture(params=["small", "large"])
 def sizes(request, monkeypatch):
     """Makes these small problems take the routes of large ones too."""
     if request.param == "large":
         monkeypatch.setattr(backprop, "CACHED_NUMBERS", 1)
         monkeypatch.setattr(backprop, "MANY_ACTIVATIONS", 1)
-
-
-def transitions(*shape, masks):
-    obs, next_obs = torch.randn(2, *shape, 2, **F64)
-    reward, duration = torch.rand(2, *shape, **F64) + 0.5
-    allowed = (torch.rand(*shape, 3) < 0.5) | torch.tensor([False, True, False]) if masks else None
-    continues = (torch.rand(shape) < 0.8).double()
-    return Batch(obs, torch.randint(3, shape), reward, next_obs, continues, 40, duration, allowed)
 
 
 def factor_and_gradient(model, weights, batch):
@@ -66,7 +49,7 @@ def factor_and_gradient(model, weights, batch):
 @pytest.mark.parametrize(
     "options", [{}, {"psi": 0.0}, {"psi": 1.0, "criterion": "average"}, {"split_batch": True, "kappa": 100.0}]
 )
-def test_the_mellow_gradient_equals_autograd(q, runs, options):
+def test_the_mellow_gradient_equals_autograd(q, runs, options, transitions):
     weights = torch.randn(4, *runs, q.size, **F64, requires_grad=True)
     batch = transitions(*runs, 9, masks="psi" not in options)
     model = GibbsModel(q, None, 0.9, **{"lam": 2.0, "kappa": 3.0} | options)
@@ -81,24 +64,23 @@ def test_the_mellow_gradient_equals_autograd(q, runs, options):
 @each_architecture
 @pytest.mark.usefixtures("sizes")
 @pytest.mark.parametrize("criterion", ["discounted", "average"])
-def test_the_double_gradient_equals_autograd(q, criterion):
+def test_the_double_gradient_equals_autograd(q, criterion, transitions):
     weights, frozen = torch.randn(2, 3, q.size, **F64)
     batch = transitions(3, 9, masks=criterion == "average")
 
     layers = [q.layers(x.unsqueeze(1)) for x in (weights, frozen)]
     closed = double_td_gradient(q, *layers, batch, gamma=0.9, criterion=criterion)
 
-    error = double_td_error(q, weights.requires_grad_(), frozen, batch, gamma=0.9)
-    error = less_gain(error, batch.duration) if criterion == "average" else error
+    error = double_td_error(q, weights.requires_grad_(), frozen, batch, gamma=0.9, criterion=criterion)
     torch.testing.assert_close(closed, (error, *torch.autograd.grad(error.square().sum() / 2, weights)))
 
 
-def test_a_changed_model_keeps_its_own_gradient():
+def test_a_changed_model_keeps_its_own_gradient(transitions):
     class Clipped(GibbsModel):
         def td_error(self, weights, batch):
             return super().td_error(weights, batch).clamp(-1, 1)
 
-    q, batch = ARCHITECTURES["deep"], transitions(9, masks=False)
+    q, batch = ARCHITECTURES["deep"], transitions(9)
     weights = torch.randn(4, q.size, **F64, requires_grad=True)
     plain = GibbsModel(q, mixture_prior(weights.detach(), bandwidth=1.0), 0.9, lam=2.0)
     tanh = dataclasses.replace(plain, q=dataclasses.replace(q, activation="tanh"))

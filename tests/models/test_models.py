@@ -22,23 +22,15 @@ from pyro_vt.models import (
     mixture_prior,
 )
 
-NETWORK = MLP(Features(3), (5, 4), 2, "tanh")
+NETWORK = MLP(Features(2), (5, 4), 3, "tanh")
 
 
-def normal(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-
-
-def batch_of(*shape):
-    flags = (normal(*shape, seed=4) > -0.5).double()
-    action = (normal(*shape, seed=2) > 0).long()
-    return Batch(
-        normal(*shape, 3, seed=1), action, normal(*shape, seed=3), normal(*shape, 3, seed=5), flags, 70
-    )
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64)
 
 
 def as_module(weights):
-    sizes = [(3, 5), (5, 4), (4, 2)]
+    sizes = [(2, 5), (5, 4), (4, 3)]
     first, second, last = (torch.nn.Linear(*size, dtype=torch.float64) for size in sizes)
     module = torch.nn.Sequential(first, torch.nn.Tanh(), second, torch.nn.Tanh(), last)
     torch.nn.utils.vector_to_parameters(weights, module.parameters())
@@ -63,7 +55,7 @@ def test_mellowmax_ignores_forbidden_actions():
 
 
 def test_every_draw_and_run_of_an_mlp_equals_a_torch_network():
-    weights, obs = normal(3, 2, NETWORK.size), normal(2, 7, 3)
+    weights, obs = normal(3, 2, NETWORK.size), normal(2, 7, 2)
 
     values, hidden = NETWORK.forward(weights, obs)
 
@@ -84,8 +76,8 @@ def test_radial_features_are_normalised_gaussians():
 
 
 @pytest.mark.parametrize("psi", [0.0, 0.5, 1.0])
-def test_psi_scales_the_gradient_through_the_target_and_not_its_value(psi):
-    weights, batch = normal(NETWORK.size).requires_grad_(), batch_of(9)
+def test_psi_scales_the_gradient_through_the_target_and_not_its_value(psi, transitions):
+    weights, batch = normal(NETWORK.size).requires_grad_(), transitions(9)
 
     def by_hand(now, later):
         v_next = (as_module(later)(batch.next_obs).mul(2).exp().mean(-1)).log() / 2
@@ -96,14 +88,14 @@ def test_psi_scales_the_gradient_through_the_target_and_not_its_value(psi):
     error = mellow_td_error(NETWORK, weights, batch, gamma=0.9, kappa=2.0, psi=psi)
     (gradient,) = torch.autograd.grad(error.sum(), weights)
 
-    w, step = weights.detach(), 1e-6 * normal(NETWORK.size, seed=9)
+    w, step = weights.detach(), 1e-6 * normal(NETWORK.size)
     slope = (by_hand(w + step, w + psi * step) - by_hand(w - step, w - psi * step)).sum() / 2
     torch.testing.assert_close(error, by_hand(w, w))
     assert gradient @ step == pytest.approx(slope.item(), rel=1e-6)
 
 
-def test_double_dqn_chooses_with_one_network_and_evaluates_with_the_other():
-    weights, frozen, batch = normal(NETWORK.size), normal(NETWORK.size, seed=7), batch_of(9)
+def test_double_dqn_chooses_with_one_network_and_evaluates_with_the_other(transitions):
+    weights, frozen, batch = normal(NETWORK.size), normal(NETWORK.size), transitions(9)
     chosen = as_module(weights)(batch.next_obs).argmax(-1)
     target = batch.reward + 0.9 * batch.continues * as_module(frozen)(batch.next_obs)[range(9), chosen]
 
@@ -113,7 +105,7 @@ def test_double_dqn_chooses_with_one_network_and_evaluates_with_the_other():
 
 
 def test_the_priors_have_the_densities_that_the_paper_gives():
-    sources, point = normal(4, 6), normal(6, seed=1)
+    sources, point = normal(4, 6), normal(6)
     fitted = stats.multivariate_normal(sources.mean(0), np.cov(sources.T, ddof=0) + 0.1 * np.eye(6))
     kernels = [stats.multivariate_normal(source, 0.5).pdf(point) for source in sources]
 
@@ -128,19 +120,19 @@ def factor(model, weights, batch):
     return trace.nodes["td"]["fn"].log_factor
 
 
-def test_the_factor_is_scaled_once_for_each_run_and_particle():
+def test_the_factor_is_scaled_once_for_each_run_and_particle(transitions):
     model = GibbsModel(NETWORK, mixture_prior(normal(2, 4, NETWORK.size), bandwidth=1.0), 0.9, 0.5, kappa=2.0)
-    weights, batch = normal(3, 2, NETWORK.size), batch_of(2, 9)
+    weights, batch = normal(3, 2, NETWORK.size), transitions(2, 9)
     errors = mellow_td_error(NETWORK, weights, batch, gamma=0.9, kappa=2.0, psi=1.0)
 
     with pyro.plate("particles", 3, dim=-2):
         torch.testing.assert_close(factor(model, weights, batch), -70 / 0.5 * errors.square().mean(-1))
 
 
-def test_splitting_the_batch_among_draws_keeps_the_expectation():
+def test_splitting_the_batch_among_draws_keeps_the_expectation(transitions):
     prior = mixture_prior(normal(2, 4, NETWORK.size), bandwidth=1.0)
     whole, split = (GibbsModel(NETWORK, prior, 0.9, 0.5, split_batch=flag) for flag in (False, True))
-    weights, batch = normal(3, 2, NETWORK.size), batch_of(2, 12)
+    weights, batch = normal(3, 2, NETWORK.size), transitions(2, 12)
 
     dealt = torch.stack([factor(split, weights.roll(k, 0), batch).roll(-k, 0) for k in range(3)])
 

@@ -16,12 +16,12 @@ from pyro_vt.core.seeds import Streams
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Array
 from pyro_vt.envs import TaskDistribution
-from pyro_vt.learners.base import TorchStreams
+from pyro_vt.learners.base import QLearner, TorchStreams, require_device
 from pyro_vt.learners.maml.episodes import Episodes, Experience
 from pyro_vt.learners.maml.playground import Playground
 from pyro_vt.learners.maml.policy import Policy
 from pyro_vt.learners.maml.trpo import MetaObjective, trust_region_step
-from pyro_vt.learners.td import TDSettings, new_architecture
+from pyro_vt.learners.network import new_network
 
 
 class MAMLSettings(Settings):
@@ -67,8 +67,8 @@ class MAMLLearner(BatchLearner):
 
     def __init__(self, setup: Setup, settings: MAMLSettings) -> None:
         super().__init__(setup, settings)
-        shape = TDSettings.parse({"hidden": settings.hidden, "grid": settings.grid})
-        network = new_architecture(setup.spaces, shape)
+        require_device(setup.device)
+        network = new_network(setup.spaces, settings.hidden, settings.grid)
         self.actor = Policy(network, settings.inner_lr)
         initial = network.initial(TorchStreams(setup.seeds, "initial").generators[0])
         self.weights = initial.repeat(setup.runs, 1).to(setup.device)
@@ -125,7 +125,7 @@ class MAMLLearner(BatchLearner):
 
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
         inputs = torch.as_tensor(self._encode(obs, allowed), device=self.setup.device)
-        return self.actor.network(self.weights, inputs).argmax(-1).cpu().numpy()
+        return QLearner.best(self.actor.network(self.weights, inputs), None)
 
     def observe(self, steps: Steps) -> None:
         rows = np.column_stack([self._encode(steps.obs, None), steps.action, steps.reward]).tolist()

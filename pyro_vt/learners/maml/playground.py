@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from pyro_vt.core.spaces import Array, Spaces
+from pyro_vt.core.world import require_choice
 from pyro_vt.learners.maml.episodes import Episodes
 
 
@@ -50,6 +51,7 @@ class Playground:
         for time in range(horizon):
             obs[live, time], alive[live, time] = spaces.encode(spaces.pack_many(seen)), True
             chosen = sample(played.obs[:, :, time], self.rng.random(shape)).ravel()[live]
+            require_choice(chosen)
             moves = zip(live.tolist(), (chosen + spaces.first_action).tolist(), strict=True)
             outcomes = [envs[index].step(move) for index, move in moves]
             action[live, time], reward[live, time] = chosen, [outcome[1] for outcome in outcomes]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_vt.core.learner import NO_ACTION
 from pyro_vt.core.spaces import Array
 from pyro_vt.learners.maml.episodes import Experience
 from pyro_vt.models import MLP, Features
@@ -32,7 +33,8 @@ class Policy:
         """Draw actions ``(tasks, n)`` for encoded `obs` ``(tasks, n, inputs)``, given as many uniforms."""
         logits = self.network(weights, torch.as_tensor(obs, device=weights.device))
         cumulative = logits.softmax(-1).cpu().numpy().cumsum(-1)
-        return np.sum(cumulative[..., :-1] <= uniform[..., None], axis=-1)
+        chosen = np.sum(cumulative[..., :-1] <= uniform[..., None], axis=-1)
+        return np.where(np.isfinite(cumulative[..., -1]), chosen, NO_ACTION)
 
     def log_probs(self, weights: Tensor, features: Tensor) -> Tensor:
         """Give every action's log probability, shape ``(tasks, actions, n)``."""
