@@ -15,9 +15,10 @@ from pyro_vt.core.settings import require_known
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.world import World
 from pyro_vt.hierarchy.graph import TaskGraph
+from pyro_vt.hierarchy.graph_choice import own_graph
 from pyro_vt.hierarchy.learner import HierarchicalLearner
 from pyro_vt.hierarchy.prior import AGENT_KIND, TablePrior
-from pyro_vt.hierarchy.settings import own_graph
+from pyro_vt.hierarchy.stack import names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,6 +30,9 @@ WINDOW = 1_000
 
 class HierarchicalAgent(BaseAgent):
     """Learns a task by its subtasks, for the most reward per unit of time or the most discounted reward.
+
+    `predict` answers for each observation alone, from the root down. `policy` keeps a call stack, and is
+    what `gain`, `evaluate` and `trace` follow.
 
     Args:
         env: The task, or only its `Spaces` when the loop is not ours. It may report how long each action
@@ -82,7 +86,7 @@ class HierarchicalAgent(BaseAgent):
     @property
     def stack(self) -> tuple[str, ...]:
         """The names of the calls in progress, outermost first. After `act` it ends in the action."""
-        return tuple(call.child.task.name for call in self.tabular.executor.calls)
+        return names(self.tabular.executor.calls)
 
     @property
     def tabular(self) -> HierarchicalLearner:
@@ -117,7 +121,7 @@ class HierarchicalAgent(BaseAgent):
             (
                 step.duration.item(),
                 step.reward.item(),
-                policy.stack,
+                names(policy.greedy.calls),
                 learner.situation(step.obs[0], None).state,
             )
             for step in self._rollout(env, steps, policy)

@@ -2,7 +2,8 @@
 
 import pyro_vt.envs.agv_track as track
 from pyro_vt.envs.agv_small import MOVES, WALL_COLUMN
-from pyro_vt.hierarchy.graph import Action, Subtask, TaskGraph
+from pyro_vt.hierarchy.graph import TaskGraph
+from pyro_vt.hierarchy.nodes import Action, Subtask
 
 
 def small_graph() -> TaskGraph:

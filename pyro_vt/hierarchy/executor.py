@@ -4,7 +4,7 @@ import math
 from random import Random
 
 from pyro_vt.core.storage import State
-from pyro_vt.hierarchy.graph import Subtask
+from pyro_vt.hierarchy.nodes import Subtask
 from pyro_vt.hierarchy.rules import Rule
 from pyro_vt.hierarchy.stack import Call, descend, finished
 from pyro_vt.hierarchy.values import Node, Situation, Values

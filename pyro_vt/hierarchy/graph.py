@@ -1,78 +1,19 @@
-"""Task graphs: what a user declares about the structure of a task."""
+"""Task graphs: the structure of a task, and the variables that its observations hold."""
 
-import graphlib
 import json
-import keyword
 import operator
 import zlib
-from collections import Counter, namedtuple
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pyro_vt.core.settings import require_known
+from pyro_vt.hierarchy.checks import check_graph
+from pyro_vt.hierarchy.nodes import Action, State, Subtask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-State = Any  # A named tuple of whole numbers, with the graph's variables as its fields.
-
-
-@dataclass(frozen=True)
-class Action:
-    """A leaf of a task graph: one of the environment's actions.
-
-    Args:
-        name: What subtasks call it.
-        action: Its value in the environment's action space.
-        variables: The variables that its reward and duration depend on. All of them by default.
-    """
-
-    name: str
-    action: int
-    variables: Sequence[str] | None = None
-
-
-@dataclass(frozen=True)
-class Subtask:
-    """A part of a task, which calls its children until it ends.
-
-    Args:
-        name: What other subtasks call it.
-        children: The names of the subtasks and actions that it chooses among.
-        variables: The variables that its choices depend on. All of them by default.
-        starts: ``starts(state)`` says whether it may be called. Anywhere by default.
-        until: ``until(state)`` says whether it is finished. It is never called where it is finished.
-        ends: ``ends(state, action, next_state)`` says whether a step finishes it, for an end that the next
-            state alone does not reveal.
-        pseudo_reward: ``pseudo_reward(state)`` is paid for finishing in that state. It shapes this subtask's
-            choices, and its callers never see it.
-        after: For some children, the fewer variables that decide where that child ends up, and so what
-            remains to be earned after it. Sound for ``har``; the other methods also need the child's
-            duration not to depend on the variables left out.
-    """
-
-    name: str
-    children: Sequence[str]
-    _: KW_ONLY
-    variables: Sequence[str] | None = None
-    starts: Callable[[State], bool] | None = None
-    until: Callable[[State], bool] | None = None
-    ends: Callable[[State, int, State], bool] | None = None
-    pseudo_reward: Callable[[State], float] | None = None
-    after: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-    def admits(self, state: State) -> bool:
-        """Whether it may be called in a state."""
-        return (self.starts is None or self.starts(state)) and not (self.until and self.until(state))
-
-    def finished(self, state: State, action: int, next_state: State) -> bool:
-        """Whether a step finishes it."""
-        return bool(
-            (self.until and self.until(next_state)) or (self.ends and self.ends(state, action, next_state))
-        )
 
 
 class TaskGraph:
@@ -103,25 +44,13 @@ class TaskGraph:
         variables: Sequence[str],
         decode: Callable[[Any], Iterable[int]] | None = None,
     ) -> None:
-        if not nodes or not isinstance(nodes[0], Subtask):
-            raise ValueError("a task graph starts with its root: TaskGraph(Subtask('Root', [...]), ...)")
-        for node in nodes:
-            if not isinstance(node, Subtask | Action):
-                raise TypeError(f"a task graph is made of Subtask and Action objects, got {node!r}")
-        _check_names("the graph's variables", variables, variables)
-        for name in variables:
-            if not name.isidentifier() or name.startswith("_") or keyword.iskeyword(name):
-                raise ValueError(f"variable {name!r} must be a Python name without a leading underscore")
-        self.root = nodes[0]
+        check_graph(nodes, variables)
         self.nodes = {node.name: node for node in nodes}
         self.subtasks = {node.name: node for node in nodes if isinstance(node, Subtask)}
+        self.root = self.subtasks[nodes[0].name]
         self.variables = tuple(variables)
         self.decode = decode
         self._state_type: Any = namedtuple("State", self.variables)  # type: ignore[misc]
-        _check_names("the graph's nodes", [node.name for node in nodes], self.nodes)
-        for node in nodes:
-            self._check_node(node)
-        self.depths = self._measure_depths()
 
     def state(self, obs: Any) -> State:
         """Return an observation's variables, as a named tuple."""
@@ -182,61 +111,8 @@ class TaskGraph:
     def __repr__(self) -> str:
         return "\n".join(f"{name} -> {', '.join(task.children)}" for name, task in self.subtasks.items())
 
-    def _check_node(self, node: Subtask | Action) -> None:
-        if node.variables is not None:
-            _check_names(f"the variables of {node.name!r}", node.variables, self.variables)
-        if isinstance(node, Action):
-            if not isinstance(node.action, int | np.integer):
-                raise ValueError(f"action {node.name!r} must be a whole number, got {node.action!r}")
-            return
-        if not node.children:
-            raise ValueError(f"subtask {node.name!r} has no children")
-        _check_names(f"the children of {node.name!r}", node.children, self.nodes)
-        _check_names(f"after= of {node.name!r}", list(node.after), node.children)
-        for child, variables in node.after.items():
-            _check_names(f"after[{child!r}] of {node.name!r}", variables, self.variables_of(node.name))
-        for test in ("starts", "until", "ends", "pseudo_reward"):
-            function = getattr(node, test)
-            if function is not None and not callable(function):
-                raise TypeError(f"{test}= of {node.name!r} must be a function, got {function!r}")
-            if function is not None and node is self.root:
-                raise ValueError(
-                    f"the root {node.name!r} lasts as long as the environment; remove its {test}="
-                )
-
-    def _measure_depths(self) -> dict[str, int]:
-        """Return each node's longest distance from the root, refusing cycles and unreachable nodes."""
-        calls = {name: task.children for name, task in self.subtasks.items()}
-        try:
-            order = list(graphlib.TopologicalSorter(calls).static_order())
-        except graphlib.CycleError as error:
-            raise ValueError(f"the task graph has a cycle: {' -> '.join(error.args[1][::-1])}") from None
-        depths = {self.root.name: 0}
-        for name in reversed(order):
-            for child in calls.get(name, ()) if name in depths else ():
-                depths[child] = max(depths.get(child, 0), depths[name] + 1)
-        if lost := [name for name in self.nodes if name not in depths]:
-            raise ValueError(
-                f"{lost} cannot be reached from the root {self.root.name!r}: "
-                "list each among some subtask's children, or remove it"
-            )
-        return depths
-
 
 def _is_whole(value: Any) -> bool:
     return isinstance(value, int | np.integer | np.bool_) or (
         isinstance(value, float | np.floating) and float(value).is_integer()
     )
-
-
-def _check_names(where: str, names: Sequence[str], known: Collection[str]) -> None:
-    """Refuse anything but a list of distinct, known names."""
-    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{where} must be a list of names, got {names!r}")
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"{where} name {name!r} more than once")
-        try:
-            require_known(name, known, "name")
-        except ValueError as error:
-            raise ValueError(f"In {where}: {error}") from None

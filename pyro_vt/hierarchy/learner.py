@@ -7,12 +7,21 @@ import numpy as np
 from pyro_vt.core.learner import BatchLearner, Setup, Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
-from pyro_vt.hierarchy import rules, settings
+from pyro_vt.hierarchy import rules
 from pyro_vt.hierarchy.executor import Executor
-from pyro_vt.hierarchy.graph import Action, Subtask, TaskGraph
+from pyro_vt.hierarchy.graph import TaskGraph
+from pyro_vt.hierarchy.graph_choice import as_graph, own_graph
+from pyro_vt.hierarchy.nodes import Action, Subtask
 from pyro_vt.hierarchy.policy import GreedyPolicy
 from pyro_vt.hierarchy.prior import TablePrior, require_alike
-from pyro_vt.hierarchy.settings import EPSILON, EPSILON_WITH_SOURCES, TableSettings, as_graph, own_graph
+from pyro_vt.hierarchy.settings import (
+    EPSILON,
+    EPSILON_WITH_SOURCES,
+    AverageSettings,
+    HARSettings,
+    LookaheadSettings,
+    TableSettings,
+)
 from pyro_vt.hierarchy.tables import Tables
 from pyro_vt.hierarchy.values import Situation, Values, unfold
 
@@ -66,11 +75,6 @@ class HierarchicalLearner(BatchLearner):
         self._situations: dict[bytes, Situation] = {}
 
     def _graph(self, graph: TaskGraph | str | None) -> TaskGraph:
-        if graph is None:
-            raise ValueError(
-                "This method needs a task graph. Pass graph=TaskGraph(...) from pyro_vt.hierarchy, or one of "
-                f"{list(settings.GRAPHS)}. The method rvi needs none."
-            )
         return as_graph(graph)
 
     @classmethod
@@ -150,7 +154,7 @@ class HierarchicalLearner(BatchLearner):
 
 
 class Following:
-    """A learner's greedy policy on packed arrays, with its call stack in view."""
+    """A learner's `GreedyPolicy`, on packed arrays."""
 
     def __init__(self, learner: HierarchicalLearner) -> None:
         self.learner, self.greedy = learner, GreedyPolicy(learner.executor.values)
@@ -161,40 +165,35 @@ class Following:
         action = self.greedy.act(self.learner.situation(obs[0], None if allowed is None else allowed[0]))
         return np.array([action - self.learner.setup.spaces.first_action])
 
-    @property
-    def stack(self) -> tuple[str, ...]:
-        """The names of the calls behind the latest action, outermost first."""
-        return tuple(call.child.task.name for call in self.greedy.calls)
-
 
 class HARLearner(HierarchicalLearner):
     """Hierarchically optimal average reward."""
 
-    rule_type, settings_type = rules.HAR, settings.HARSettings
+    rule_type, settings_type = rules.HAR, HARSettings
 
 
 class RARLearner(HierarchicalLearner):
     """Recursively optimal average reward."""
 
-    rule_type, settings_type = rules.RAR, settings.AverageSettings
+    rule_type, settings_type = rules.RAR, AverageSettings
 
 
 class HDRLearner(HierarchicalLearner):
     """Hierarchically optimal discounted reward."""
 
-    rule_type, settings_type = rules.Discounted, settings.LookaheadSettings
+    rule_type, settings_type = rules.Discounted, LookaheadSettings
 
 
 class MAXQLearner(HierarchicalLearner):
     """Recursively optimal discounted reward."""
 
-    rule_type, settings_type = rules.Discounted, settings.TableSettings
+    rule_type, settings_type = rules.Discounted, TableSettings
 
 
 class RVILearner(HierarchicalLearner):
     """Flat average reward. Of a graph, if there is one, it uses only the variables."""
 
-    rule_type, settings_type = rules.RVI, settings.AverageSettings
+    rule_type, settings_type = rules.RVI, AverageSettings
 
     def _graph(self, graph: TaskGraph | str | None) -> TaskGraph:
         spaces = self.setup.spaces

@@ -1,5 +1,6 @@
 """Pictures of a task graph, and of its call stack over time."""
 
+import graphlib
 import itertools
 from typing import TYPE_CHECKING
 
@@ -15,11 +16,13 @@ if TYPE_CHECKING:
 
 def draw_graph(graph: TaskGraph, ax: Axes | None = None) -> Axes:
     """Draw a graph in rows by depth, with subtasks in blue and actions in grey."""
-    depths = range(max(graph.depths.values()) + 1)
-    rows = [[name for name in graph.nodes if graph.depths[name] == depth] for depth in depths]
     callers = {
         name: [c for c, task in graph.subtasks.items() if name in task.children] for name in graph.nodes
     }
+    depths: dict[str, int] = {}
+    for name in graphlib.TopologicalSorter(callers).static_order():
+        depths[name] = max((depths[caller] + 1 for caller in callers[name]), default=0)
+    rows = [[name for name in graph.nodes if depths[name] == row] for row in range(max(depths.values()) + 1)]
     widest = max(sum(len(name) + 3 for name in row) for row in rows)
     ax = axes(ax, (max(5.0, 0.075 * widest), 1.1 * len(rows)))
     places: dict[str, tuple[float, float]] = {}

@@ -1,6 +1,6 @@
 """The greedy policy of a hierarchy, which learns nothing and has a call stack of its own."""
 
-from pyro_vt.hierarchy.graph import State
+from pyro_vt.hierarchy.nodes import State
 from pyro_vt.hierarchy.stack import Call, descend, finished
 from pyro_vt.hierarchy.values import Node, Situation, Values
 

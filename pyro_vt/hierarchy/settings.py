@@ -1,16 +1,11 @@
 """The settings of the hierarchical methods."""
 
-from typing import Any, Literal
-
-import gymnasium as gym
 from pydantic import Field
 
-from pyro_vt.core.settings import Settings, import_object, require_known
-from pyro_vt.hierarchy.agv_graphs import large_graph, small_graph
+from pyro_vt.core.settings import Settings
 from pyro_vt.hierarchy.graph import TaskGraph
-from pyro_vt.hierarchy.rules import GAIN_WINDOW
-
-GRAPHS = {"agv": large_graph, "agv-small": small_graph}
+from pyro_vt.hierarchy.rules import GAIN_WINDOW, GainFloor
+from pyro_vt.hierarchy.values import Lookahead
 
 EPSILON = 0.1
 EPSILON_WITH_SOURCES = 0.003
@@ -48,7 +43,7 @@ class AverageSettings(TableSettings):
     """
 
     gain_window: float = Field(GAIN_WINDOW, gt=1)
-    gain_floor: float | Literal["auto", "none"] = "auto"
+    gain_floor: GainFloor = "auto"
 
 
 class LookaheadSettings(TableSettings):
@@ -59,26 +54,8 @@ class LookaheadSettings(TableSettings):
             that see all of their caller's variables do.
     """
 
-    lookahead: bool | Literal["auto"] = "auto"
+    lookahead: Lookahead = "auto"
 
 
 class HARSettings(AverageSettings, LookaheadSettings):
     """The settings of ``har``."""
-
-
-def own_graph(env: gym.Env[Any, Any]) -> Any:
-    """Return the graph setting that an environment offers, if any."""
-    return env.unwrapped.metadata.get("task_graph")
-
-
-def as_graph(graph: TaskGraph | str) -> TaskGraph:
-    """Resolve the setting ``graph``."""
-    if isinstance(graph, TaskGraph):
-        return graph
-    if ":" not in graph:
-        require_known(graph, GRAPHS, "graph")
-    found = import_object(graph) if ":" in graph else GRAPHS[graph]
-    made = found() if callable(found) else found
-    if not isinstance(made, TaskGraph):
-        raise ValueError(f"{graph!r} must name a TaskGraph or a function that makes one, got {made!r:.80}.")
-    return made

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from pyro_vt.hierarchy.graph import State, Subtask
+from pyro_vt.hierarchy.nodes import State, Subtask
 from pyro_vt.hierarchy.values import Node, Situation, Values
 
 Choose = Callable[[Node, Situation], tuple[Node, bool]]
@@ -48,6 +48,11 @@ def descend(calls: list[Call], values: Values, here: Situation, choose: Choose) 
         calls.append(Call(node, child, greedy))
         node = child
     return node.action
+
+
+def names(calls: Sequence[Call]) -> tuple[str, ...]:
+    """Name what has been called, outermost first."""
+    return tuple(call.child.task.name for call in calls)
 
 
 def finished(called: Sequence[Node], state: State, action: int, next_state: State) -> list[bool]:

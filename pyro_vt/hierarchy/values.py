@@ -14,7 +14,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pyro_vt.hierarchy.graph import Action, State, Subtask, TaskGraph
+from pyro_vt.hierarchy.graph import TaskGraph
+from pyro_vt.hierarchy.nodes import Action, State, Subtask
 from pyro_vt.hierarchy.tables import ZERO, Key, TableName, Tables
 
 Lookahead = bool | Literal["auto"]

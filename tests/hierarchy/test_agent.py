@@ -1,10 +1,8 @@
-import runpy
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from hierarchy_toys import TAXI, trained
 from matplotlib.figure import Figure
 
 import pyro_vt as vt
@@ -15,14 +13,6 @@ from pyro_vt.hierarchy.agv_graphs import small_graph
 from pyro_vt.hierarchy.executor import MOST_VISITS
 from pyro_vt.hierarchy.plots import draw_trace
 from pyro_vt.reproduce import reproduce
-
-TAXI = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "taxi.py"))["graph"]
-
-
-def trained(env, steps, sources=None, seed=0, **keywords):
-    agent = vt.HierarchicalAgent(env, sources, seed=seed, **keywords)
-    agent.learn(steps)
-    return agent
 
 
 def assert_same(one, other):

@@ -1,25 +1,15 @@
-import runpy
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
 import pytest
+from hierarchy_toys import TAXI, trained
 
-import pyro_vt as vt
 from pyro_vt.envs.agv_small import AGVSmall
 from pyro_vt.hierarchy import Action, Subtask, TaskGraph
 from pyro_vt.hierarchy.agv_graphs import small_graph
 from pyro_vt.hierarchy.exact import FiniteTask
 from pyro_vt.hierarchy.gains import BLOCK, Floor
 
-TAXI = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "taxi.py"))["graph"]
 BEST_CYCLE, NEAREST_CYCLE = (20 - 17) / 18, (20 + 1 - 28) / 30
-
-
-def trained(env, steps, **keywords):
-    agent = vt.HierarchicalAgent(env, seed=0, **keywords)
-    agent.learn(steps)
-    return agent
 
 
 def test_the_solver_finds_the_cycles_that_can_be_counted_on_the_map():

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from hierarchy_toys import trained
 
 import pyro_vt as vt
 from pyro_vt.envs.agv_small import AGVSmall
@@ -8,12 +9,6 @@ from pyro_vt.hierarchy.prior import pooled
 from pyro_vt.hierarchy.tables import TableName, Tables
 
 LEFT, RIGHT = TableName("C", "Go", "Left"), TableName("C", "Go", "Right")
-
-
-def trained(env, steps, sources=None, seed=0, **keywords):
-    agent = vt.HierarchicalAgent(env, sources, seed=seed, **keywords)
-    agent.learn(steps)
-    return agent
 
 
 def source(rows):
