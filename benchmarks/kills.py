@@ -3,7 +3,8 @@
     python benchmarks/kills.py --kills 20 --workers 1
 
 The moments are spread over the work and not the clock, so that a busy machine cannot let the
-experiment finish early: each SIGKILL comes a random time after a random number of chunks is saved.
+experiment finish early: each kill comes a random time after a random number of chunks is saved.
+SIGTERM, which leaves a checkpoint inside a chunk, alternates with SIGKILL.
 """
 
 import argparse
@@ -20,7 +21,7 @@ def stamp(path: Path) -> int | None:
 
 
 def saved(out: Path) -> int:
-    return len(list(out.glob("chunks/[0-9]*")))
+    return len(list(out.glob("chunks/[0-9]*.safetensors")))
 
 
 def started(command: list[str], out: Path) -> subprocess.Popen[bytes]:
@@ -52,9 +53,10 @@ def main() -> None:
             while saved(killed) < reached and process.poll() is None:
                 time.sleep(0.01)
             time.sleep(rng.uniform(0, per_chunk))
-            process.kill()
+            process.kill() if kills % 2 else process.terminate()
             kills += process.wait() != 0
-            print(f"kill {kills}: {saved(killed)} of {runs} chunks saved", flush=True)
+            partly = len(list(killed.glob("chunks/*.checkpoint")))
+            print(f"kill {kills}: {saved(killed)} of {runs} chunks saved, and {partly} in part", flush=True)
         started(command, killed).wait()
         names = ["episodes.csv", "evaluations.csv", "trust.csv"]
         same = {name: (calm / name).read_bytes() == (killed / name).read_bytes() for name in names}

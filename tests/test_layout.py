@@ -15,10 +15,11 @@ LAYERS = [
     {"sources", "theory"},
     {"learners"},
     {"agents"},
+    {"inspection"},
     {"plots"},
-    {"hierarchy", "inspection"},
+    {"hierarchy"},
     {"experiments"},
-    {"reproduce"},
+    {"report", "reproduce"},
     {"cli"},
 ]
 

@@ -3,26 +3,41 @@
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
-from pyro_vt.cli.experiments import run, sources
 from pyro_vt.cli.fit import fit
 from pyro_vt.cli.report import report
 from pyro_vt.cli.reproduce import reproduce
+from pyro_vt.cli.run import run
+from pyro_vt.cli.sources import sources
 
 app = typer.Typer(
-    help="Bayesian transfer of value functions.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(run)
-app.command()(sources)
-app.command()(fit)
-app.command()(reproduce)
-app.command()(report)
+for command in (run, sources, fit, reproduce, report):
+    app.command(short_help=command.__doc__)(command)  # Or the list of commands would cut it off.
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"pyro-vt {version('pyro-vt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Bayesian transfer of value functions."""
 
 
 def main() -> None:

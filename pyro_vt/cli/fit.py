@@ -1,12 +1,23 @@
 """The ``fit`` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pyro_vt.cli.experiments import Assignments, Seed
-from pyro_vt.cli.output import print_table, require_ours
+from pyro_vt.cli.options import Assignments, Seed, given
+from pyro_vt.cli.output import holds, print_table, require_ours
+
+if TYPE_CHECKING:
+    from pyro_vt.agents.agent import Agent
+
+Origin = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="SOURCES",
+        help="Source files, SB3 .zip archives or a built-in set; or an agent to go on with.",
+    ),
+]
 
 
 def _columns(text: str) -> Any:
@@ -18,10 +29,14 @@ def _column(text: str) -> Any:
 
 
 def fit(
-    sources: Annotated[list[str], typer.Argument(help="Source files, SB3 .zip archives, or a built-in set.")],
-    log: Annotated[Path, typer.Argument(help="A CSV or Parquet file with a row for each step.")],
+    sources: Origin,
+    log: Annotated[
+        Path, typer.Argument(metavar="LOG", help="A CSV or Parquet file with a row for each step.")
+    ],
     out: Annotated[Path, typer.Option(help="The agent's file to write.")],
-    obs: Annotated[list[str] | None, _columns("The observation. By default the columns left over.")] = None,
+    obs: Annotated[
+        list[str] | None, _columns("The observation, in order, unless that is obs_0, obs_1...")
+    ] = None,
     action: Annotated[str, _column("The action taken.")] = "action",
     reward: Annotated[str, _column("What that action paid.")] = "reward",
     next_obs: Annotated[list[str] | None, _columns("Where it led. By default the next row.")] = None,
@@ -37,12 +52,11 @@ def fit(
     decimal: Annotated[str | None, typer.Option(help="The decimal mark, if it is in doubt.")] = None,
     encoding: Annotated[str, typer.Option(help="A CSV file's encoding.")] = "utf-8-sig",
     method: Annotated[str | None, typer.Option(help="A method, or your own package:Class.")] = None,
-    seed: Seed = 0,
+    seed: Seed = None,
     assignments: Assignments = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an agent at OUT.")] = False,
 ) -> None:
     """Make an agent from sources and a log, and say which sources explain the log."""
-    from pyro_vt.experiments.config import override
     from pyro_vt.logs.transitions import Transitions
 
     require_ours(out, "agent")
@@ -50,9 +64,7 @@ def fit(
         raise ValueError(
             f"{out} holds an agent, which may have learned since. Add --overwrite to replace it."
         )
-    config: dict[str, Any] = {}
-    for assignment in assignments or ():
-        override(config, assignment)
+    agent = _agent(sources, given(method=method, seed=seed), assignments or [])
     lists = {"obs": obs, "next_obs": next_obs, "allowed": allowed, "actions": actions}
     logged = Transitions.from_file(
         log,
@@ -69,14 +81,6 @@ def fit(
         encoding=encoding,
         **{role: _split(names) for role, names in lists.items()},
     )
-
-    from pyro_vt.agents.agent import Agent
-    from pyro_vt.experiments.family import load_sources
-
-    solved = load_sources(sources)
-    agent = Agent(
-        solved.spaces, solved, **{"method": method, "seed": seed} | config.pop("settings", {}) | config
-    )
     agent.fit(logged)
     agent.save(out)
     read = "; ".join(
@@ -90,6 +94,23 @@ def fit(
         rows.append(["(none of them)", f"{max(1 - sum(trust.values()), 0):.3f}"])
         print_table("Which sources explain the log", ["source", "trust"], rows)
     typer.echo(f"The agent is in {out}")
+
+
+def _agent(sources: list[str], options: dict[str, Any], assignments: list[str]) -> "Agent":
+    """Load the agent that `sources` names, or make one from them."""
+    from pyro_vt.agents.agent import Agent
+    from pyro_vt.experiments.config import override
+    from pyro_vt.experiments.source_files import load_sources
+
+    if len(sources) == 1 and holds(sources[0], "agent"):
+        if options or assignments:
+            raise ValueError(
+                f"{sources[0]} is an agent, which keeps its settings: drop --method, --seed and --set."
+            )
+        return Agent.load(sources[0])
+    override(options, *assignments)
+    solved, settings = load_sources(sources), options.pop("settings", {})
+    return Agent(solved.spaces, solved, **{"seed": 0} | options | settings)
 
 
 def _split(names: list[str] | None) -> list[str] | None:

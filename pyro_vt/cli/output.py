@@ -21,15 +21,21 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     console.print(table)
 
 
-def require_ours(out: Path, kind: str) -> None:
-    """Refuse, before any work, an output file that cannot be written or that holds no `kind` of ours."""
+def holds(path: str | Path, kind: str) -> bool:
+    """Say whether a path is a readable file of ours, of that `kind`."""
     from pyro_vt.core.storage import load_state
 
-    if out.exists():
-        try:
-            load_state(out, kind)
-        except (ValueError, FileNotFoundError):
-            raise ValueError(f"{out} exists and is no pyro-vt {kind} file. Choose another --out.") from None
+    try:
+        load_state(path, kind)
+    except (ValueError, OSError):
+        return False
+    return True
+
+
+def require_ours(out: Path, kind: str) -> None:
+    """Refuse, before any work, an output file that cannot be written or that holds no `kind` of ours."""
+    if out.exists() and not holds(out, kind):
+        raise ValueError(f"{out} exists and is no pyro-vt {kind} file. Choose another --out.")
     try:
         TemporaryFile(dir=next(folder for folder in out.resolve().parents if folder.exists())).close()
     except OSError as error:

@@ -6,12 +6,15 @@ from typing import Annotated
 import typer
 
 from pyro_vt import presets
-from pyro_vt.cli.experiments import Assignments, Scheduler, Workers
+from pyro_vt.cli.options import Assignments, Scheduler, Workers
 from pyro_vt.cli.output import print_table
 
 Figures = Annotated[
     list[str] | None,
-    typer.Argument(help=f"Any of {', '.join(presets.names())}, or TOML files. By default all the presets."),
+    typer.Argument(
+        metavar="FIGURE",
+        help=f"Any of {', '.join(presets.names())}, or TOML files. By default all the presets.",
+    ),
 ]
 Out = Annotated[
     Path | None,

@@ -1,11 +1,11 @@
 """What ``run`` prints: the scores, whether transfer helps, and from which source."""
 
-import json
 from typing import TYPE_CHECKING
 
 import typer
 
 from pyro_vt.cli.output import print_table
+from pyro_vt.inspection.wording import short
 
 if TYPE_CHECKING:
     from pyro_vt.experiments.results import Results
@@ -22,7 +22,8 @@ def print_results(results: "Results") -> None:
     config, measure = results.config, results.measure.replace("_", " ")
     title = f"{config['runs']} runs of {config['steps']:,} steps: {measure}, with 95% intervals"
     print_table(title, ["method", "score", "final", "seconds per run"], rows)
-    typer.echo(results.verdict())
+    if verdict := results.verdict():
+        typer.echo(verdict)
     best = results.most_trusted()
     if len(best):
         label = best.method[0]
@@ -39,5 +40,4 @@ def _interval(mean: float, margin: float) -> str:
 
 
 def _task(task: dict[str, object]) -> str:
-    rounded = json.loads(json.dumps(task, default=str), parse_float=lambda x: float(f"{float(x):.3g}"))
-    return ", ".join(f"{name}={value}" for name, value in rounded.items())[:100]
+    return ", ".join(f"{name}={short(value)}" for name, value in task.items())[:100]

@@ -13,7 +13,7 @@ from pyro_vt import families, presets
 from pyro_vt.agents.methods import METHODS, Method, default_method, require_weight_space
 from pyro_vt.core.settings import Settings, require_known
 from pyro_vt.core.storage import FORMAT_VERSION, PathLike, require_version
-from pyro_vt.experiments.describing import plain
+from pyro_vt.experiments.describing import plain, unimportable
 from pyro_vt.experiments.family import Family, family_table
 from pyro_vt.experiments.reading import known_keys, read_assignment, read_toml, recased, table
 
@@ -58,6 +58,16 @@ class Entrant:
     method: Method
     settings: Settings
 
+    @property
+    def own(self) -> type | None:
+        """The class, if the method is a user's."""
+        return getattr(self.method, "own", self.method.learner) if ":" in self.method.name else None
+
+    @property
+    def storable(self) -> bool:
+        """Whether the learner can be checkpointed. A state that a user's class inherits may not be all."""
+        return self.own is None or bool({"state_dict", "parts"} & vars(self.own).keys())
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -72,6 +82,11 @@ class Experiment:
         """Check a configuration with the keys ``family``, ``methods``, ``settings`` and those of `Plan`."""
         config = known_keys(config, _KEYS, "experiment")
         config.pop("figure", None)  # Only `reproduce` reads it.
+        if lost := unimportable(config):
+            raise ValueError(
+                f"The configuration comes from a script, and cannot name its code {', '.join(lost)}. "
+                "Run that script again, or move the code to the top level of a module that it imports."
+            )
         version = config.pop("format_version", FORMAT_VERSION)
         try:
             require_version(version)
@@ -96,9 +111,10 @@ class Experiment:
         """Return a configuration, in TOML's types, that reruns this experiment from its output folder."""
         family = {entry.name: getattr(self.family, entry.name) for entry in dataclasses.fields(Family)}
         del family["settings"], family["methods"]  # They are resolved into the methods.
+        family["gamma"] = self.family.discount
         files = [SOURCES_FILE] if self.family.in_memory else self.family.source_files
         family["sources"] = files[0] if len(files) == 1 else files or None
-        methods = {x.label: {"method": x.method.name, **dict(x.settings)} for x in self.entrants}
+        methods = {x.label: {"method": x.own or x.method.name, **dict(x.settings)} for x in self.entrants}
         plan = self.plan.model_dump(exclude=None if self.plan.eval_every else {"eval_episodes"})
         return plain({"format_version": FORMAT_VERSION, **plan, "family": family, "methods": methods})
 
@@ -124,9 +140,13 @@ def _beside(folder: Path, files: Any) -> Any:
     return str((folder / Path(files).expanduser()).resolve())
 
 
-def override(config: dict[str, Any], assignment: str) -> None:
+def override(config: dict[str, Any], *assignments: str) -> None:
     """Apply ``key=value``. A dotted key names a place in the configuration; any other a shared setting."""
-    keys, value = read_assignment(assignment)
+    for assignment in assignments:
+        _assign(config, *read_assignment(assignment))
+
+
+def _assign(config: dict[str, Any], keys: list[str], value: Any) -> None:
     if keys[0].lower() not in _KEYS:
         keys.insert(0, "settings")
     keys[0] = keys[0].lower()

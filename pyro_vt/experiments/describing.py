@@ -4,8 +4,11 @@ import datetime
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
+
+_NO_PATH = "no import path: "
 
 
 def plain(value: Any) -> Any:
@@ -21,9 +24,19 @@ def plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.path.abspath(value)
     if isinstance(value, functools.partial):
-        return f"{plain(value.func)} with {plain(value.args)} and {plain(value.keywords)}"
+        return f"{_NO_PATH}{plain(value.func)} with {plain(value.args)} and {plain(value.keywords)}"
     named = value if hasattr(value, "__qualname__") else type(value)
-    return f"{named.__module__}:{named.__qualname__}"
+    module, name = named.__module__, named.__qualname__
+    found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
+    return f"{module}:{name}" if found is value and module != "__main__" else f"{_NO_PATH}{module}:{name}"
+
+
+def unimportable(value: Any) -> list[str]:
+    """List the code that `plain` found no import path for: lambdas, objects, and a script's own."""
+    if isinstance(value, Mapping | list):
+        items = value.values() if isinstance(value, Mapping) else value
+        return list(dict.fromkeys(name for item in items for name in unimportable(item)))
+    return [value.replace(_NO_PATH, "")] if isinstance(value, str) and value.startswith(_NO_PATH) else []
 
 
 def fingerprint(sources: Any) -> str:

@@ -1,14 +1,11 @@
 """A family of related tasks, and the solved ones among them."""
 
 import dataclasses
-import glob
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from itertools import groupby
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -22,17 +19,21 @@ from pyro_vt.core.settings import Settings, import_object
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.envs import TaskDistribution
 from pyro_vt.experiments.reading import known_keys, table
+from pyro_vt.experiments.source_files import expanded, load_sources
 
 if TYPE_CHECKING:
     from pyro_vt.sources.sources import Sources
 
 Task = dict[str, Any]
-Tasks = Mapping[str, Any] | Callable[[np.random.Generator], Task] | str
+Tasks = Mapping[str, Any] | Sequence[Task] | Callable[[np.random.Generator], Task] | str
+
+USUAL_GAMMA = 0.99
+_REGISTER = ' If a module of yours registers it, write env = "module:Name-v0".'
 
 
 class _Scalars(Settings):
     sources_per_run: int | None = Field(ge=1)
-    gamma: float = Field(ge=0, le=1)
+    gamma: float | None = Field(ge=0, le=1)
     steps: int = Field(ge=1)
     curve_episodes: int = Field(ge=1, le=1_000_000_000)
     window: int | None = Field(ge=1, le=1_000_000_000)
@@ -45,8 +46,8 @@ class Family:
 
     Attributes:
         env: A Gymnasium id, a factory, or a factory's ``module:name``. It gets a task as keywords.
-        tasks: Values and ranges of those keywords (see `pyro_vt.envs.TaskDistribution`), or a
-            function (or its ``module:name``) that draws a task from a NumPy generator.
+        tasks: Values and ranges of those keywords (see `pyro_vt.envs.TaskDistribution`), a list of
+            tasks, or a function (or its ``module:name``) that draws a task from a NumPy generator.
         sources: A set of sources, a built-in set's name, or one or more files, which may be
             Stable-Baselines3 ``.zip`` archives and patterns such as ``agents/*.zip``. With none, an
             experiment trains them as `training` says.
@@ -56,7 +57,7 @@ class Family:
             `pyro_vt.experiments.solve.Budget`, and any option of `Sources.train`.
         methods: The methods to compare when an experiment names none.
         settings: Settings by method. A heading may name several methods, separated by spaces.
-        gamma: The discount.
+        gamma: The discount. By default that of the `sources`, or else 0.99.
         steps: The length of a run, unless the experiment says otherwise.
         curve_episodes: How many of the latest episodes a learning curve averages.
         window: For tasks that never end: the steps that count as one episode in the results,
@@ -73,7 +74,7 @@ class Family:
     training: Mapping[str, Any] = field(default_factory=dict)
     methods: Sequence[str] = ()
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    gamma: float = 0.99
+    gamma: float | None = None
     steps: int = 10_000
     curve_episodes: int = 50
     window: int | None = None
@@ -125,7 +126,8 @@ class Family:
             return gym.make(self.env, **task)
         except Exception as error:
             env = getattr(self.env, "__name__", self.env)
-            raise ValueError(f"Cannot make {env} for the task {dict(task)}: {error!r}") from error
+            hint = _REGISTER if isinstance(error, gym.error.UnregisteredEnv) else list_hint(task)
+            raise ValueError(f"Cannot make {env} for the task {dict(task)}: {error!r}.{hint}") from error
 
     def spaces_of(self, tasks: Sequence[Task]) -> Spaces:
         """Build each task's environment once, and return their common spaces."""
@@ -152,6 +154,8 @@ class Family:
             choices = [x.get("choice", ()) for x in distribution.parameters.values() if isinstance(x, dict)]
             if math.prod(map(len, choices)) == count:
                 return distribution.enumerate() or []
+        elif isinstance(tasks, list | tuple) and len(tasks) == count:
+            return [dict(task) for task in tasks]
         return [_sampler(tasks)(Seed(seed, index).rng("source task")) for index in range(count)]
 
     @property
@@ -173,7 +177,9 @@ class Family:
     @property
     def source_files(self) -> list[str]:
         """The built-in sets' names and the files' absolute paths, with patterns expanded."""
-        return [file for part in self._parts if isinstance(part, str | os.PathLike) for file in _files(part)]
+        return [
+            file for part in self._parts if isinstance(part, str | os.PathLike) for file in expanded(part)
+        ]
 
     @cached_property
     def pool(self) -> "Sources | None":
@@ -181,6 +187,12 @@ class Family:
         if not self._parts:
             return None
         return load_sources(self._parts, lambda: self.spaces_of([self.target(Seed(0))]))
+
+    @property
+    def discount(self) -> float:
+        """The discount of an experiment's runs."""
+        gamma = getattr(self.pool, "gamma", None) if self.gamma is None else self.gamma
+        return USUAL_GAMMA if gamma is None else gamma
 
     def draw_sources(self, seed: Seed, target: Task) -> "Sources | None":
         """Draw a run's sources."""
@@ -202,7 +214,7 @@ class Family:
         for env, target in zip(envs, targets, strict=True):
             spaces.require_match(Spaces.of(env), f"the task {target}")
         sources = [self.draw_sources(seed, target) for seed, target in zip(seeds, targets, strict=True)]
-        return Setup(spaces, seeds, sources, self.gamma, envs, device)
+        return Setup(spaces, seeds, sources, self.discount, envs, device)
 
 
 def family_table(description: Any) -> dict[str, Any]:
@@ -217,35 +229,17 @@ def family_table(description: Any) -> dict[str, Any]:
     return families.extended(own)
 
 
+def list_hint(task: Mapping[str, Any]) -> str:
+    """Name a likely mistake in a task that failed, if it has a list."""
+    if not any(isinstance(value, list | tuple) for value in task.values()):
+        return ""
+    return " A list in tasks is one value: a range is {low, high}, and alternatives are {choice}."
+
+
 def _sampler(tasks: Tasks) -> Callable[[np.random.Generator], Task]:
     if isinstance(tasks, str):
         tasks = import_object(tasks)
+    if isinstance(tasks, list | tuple) and tasks:
+        listed = [table(task, "Each of a list of tasks") for task in tasks]
+        return lambda rng: listed[rng.integers(len(listed))]
     return tasks if callable(tasks) else TaskDistribution(tasks).sample
-
-
-def _files(part: str | os.PathLike[str]) -> list[str]:
-    if part in families.names():
-        return [str(part)]
-    path = Path(part).expanduser().resolve()
-    return sorted(map(os.path.realpath, [] if path.exists() else glob.glob(str(path)))) or [str(path)]
-
-
-def load_sources(parts: Sequence[Any], spaces: Callable[[], Spaces | None] = lambda: None) -> "Sources":
-    """Join sets, built-in sets by name, our files, and Stable-Baselines3 archives for those `spaces`."""
-    from pyro_vt.sources.sources import Sources
-
-    items = [x for part in parts for x in (_files(part) if isinstance(part, str | os.PathLike) else [part])]
-    sets = []
-    for archives, alike in groupby(items, lambda x: isinstance(x, str) and x.lower().endswith(".zip")):
-        if archives:
-            sets.append(Sources.from_sb3(list(alike), spaces()))
-            continue
-        for item in alike:
-            if isinstance(item, str):
-                item = Sources.builtin(item) if item in families.names() else Sources.load(item)
-            if not isinstance(item, Sources):
-                raise ValueError(
-                    f"sources are a vt.Sources, a built-in set's name or files, got {item!r:.80}."
-                )
-            sets.append(item)
-    return Sources.joined(sets)

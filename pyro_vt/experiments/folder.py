@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import tomli_w
 
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.storage import State, atomic, require_version
-from pyro_vt.experiments.chunks import Chunk, chunks_of, load_chunk
+from pyro_vt.experiments.chunks import CHECKPOINT, Chunk, chunks_of, load_chunk
 from pyro_vt.experiments.config import SOURCES_FILE, Experiment
-from pyro_vt.experiments.describing import fingerprint, plain
+from pyro_vt.experiments.describing import fingerprint, plain, unimportable
 from pyro_vt.experiments.reading import read_toml
 
 CONFIG_FILE = "config.toml"
@@ -48,11 +49,7 @@ def saved_chunks(folder: Path, experiment: Experiment) -> dict[Chunk, State]:
     ]:
         _refuse(folder, f"{taken[0]}, which this experiment did not write")
     paths = {chunk: chunk.path(folder) for chunk in chunks_of(experiment)}
-    saved = {chunk: load_chunk(path) for chunk, path in paths.items() if path.exists()}
-    for run in (run for state in saved.values() for run in state["runs"]):
-        if _text(run["task"]) != _text(experiment.family.target(Seed(experiment.plan.seed, run["run"]))):
-            _refuse(folder, f"runs on other tasks (run {run['run']} had {run['task']})")
-    return saved
+    return {chunk: load_chunk(path) for chunk, path in paths.items() if path.exists()}
 
 
 def _is_given(folder: Path, name: str, experiment: Experiment) -> bool:
@@ -60,11 +57,19 @@ def _is_given(folder: Path, name: str, experiment: Experiment) -> bool:
     return str(folder / name) in experiment.family.source_files
 
 
-def require_same_sources(folder: Path, saved: Mapping[Chunk, State], sources: Any) -> None:
-    """Raise if any saved chunk was made with other sources."""
-    own = fingerprint(sources)
-    if any(state.get("sources", own) != own for state in saved.values()):
-        _refuse(folder, "runs that were made with other sources")
+def require_same_work(folder: Path, saved: Mapping[Chunk, State], experiment: Experiment) -> None:
+    """Raise if a chunk, saved or in progress, was made on other tasks or with other sources."""
+    family, paths = (
+        experiment.family,
+        (x for chunk in chunks_of(experiment) for x in chunk.checkpoints(folder)),
+    )
+    sources = fingerprint(family.pool)
+    for state in chain(saved.values(), (load_chunk(path, CHECKPOINT) for path in paths if path.exists())):
+        if state["sources"] != sources:
+            _refuse(folder, "runs that were made with other sources")
+        for run in state["runs"]:
+            if _text(run["task"]) != _text(family.target(Seed(experiment.plan.seed, run["run"]))):
+                _refuse(folder, f"runs on other tasks (run {run['run']} had {run['task']})")
 
 
 def claim(folder: Path, experiment: Experiment) -> None:
@@ -72,8 +77,9 @@ def claim(folder: Path, experiment: Experiment) -> None:
     config = experiment.describe()
     if config["family"].get("sources") == str(folder / SOURCES_FILE):
         config["family"]["sources"] = SOURCES_FILE  # So that the folder can be moved.
+    note = "# Only the script that wrote this file can rerun it: some of its code has no import path.\n"
     with atomic(folder / CONFIG_FILE) as temporary:
-        temporary.write_text(tomli_w.dumps(config), encoding="utf-8")
+        temporary.write_text((note if unimportable(config) else "") + tomli_w.dumps(config), encoding="utf-8")
     if experiment.family.in_memory and experiment.family.pool is not None:
         experiment.family.pool.save(folder / SOURCES_FILE)
 

@@ -13,7 +13,7 @@ from pyro_vt.experiments.config import Experiment
 from pyro_vt.experiments.family import Family
 from pyro_vt.experiments.solve import Training
 from pyro_vt.learners.base import require_device
-from pyro_vt.learners.td import TDSettings, new_architecture
+from pyro_vt.learners.network import new_network
 from pyro_vt.sources.sources import Source, Sources
 
 TARGETS_TRIED = 100
@@ -29,7 +29,7 @@ def preflight(experiment: Experiment) -> None:
         family = dataclasses.replace(family, sources=_stand_ins(family, spaces))
     if family.pool is not None:
         spaces.require_match(family.pool.spaces, "the sources")
-        if family.pool.gamma not in (None, family.gamma):
+        if family.pool.gamma not in (None, family.discount):
             warnings.warn(
                 f"The sources were trained with gamma = {family.pool.gamma}, but the family has "
                 f"{family.gamma}. Their values will be off; give the family the same gamma.",
@@ -52,6 +52,6 @@ def preflight(experiment: Experiment) -> None:
 def _stand_ins(family: Family, spaces: Spaces) -> Sources:
     training = Training.of(family)
     spaces.require_match(training.spaces(), "the source tasks")
-    q, generator = new_architecture(spaces, TDSettings.parse({"hidden": (2,)})), torch.Generator()
+    q, generator = new_network(spaces, (2,)), torch.Generator()
     members = [Source(name, q, q.initial(generator), task) for name, task in training.tasks.items()]
     return Sources(members, spaces)

@@ -1,6 +1,5 @@
 """What an experiment found."""
 
-import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +10,10 @@ import numpy as np
 import pandas as pd
 
 from pyro_vt.core.settings import require_known
-from pyro_vt.core.storage import FORMAT_VERSION, PathLike, atomic
+from pyro_vt.core.storage import PathLike
 from pyro_vt.experiments import measures
 from pyro_vt.experiments.chunks import load_chunk
-from pyro_vt.experiments.describing import plain
 from pyro_vt.experiments.folder import stored_config
-from pyro_vt.experiments.spreadsheet import write_csv
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,6 +48,7 @@ class Results:
         unfinished: Runs that failed or that a callback stopped: ``method, run, step, failed, cause,
             traceback``. A failed run is in no other table.
         diagnostics: The final posteriors' movement and TD errors by ``method, run``; see `Agent.diagnose`.
+        folder: Where the results are stored, if they are.
     """
 
     config: Mapping[str, Any]
@@ -62,6 +60,7 @@ class Results:
     trust: pd.DataFrame
     unfinished: pd.DataFrame
     diagnostics: pd.DataFrame
+    folder: Path | None
 
     @classmethod
     def load(cls, folder: PathLike) -> "Results":
@@ -87,7 +86,7 @@ class Results:
         trust = tables["trust"]
         trust["source"] = [runs[run]["sources"][at] for run, at in zip(trust.run, trust.source, strict=True)]
         seconds = {own: sum(x["seconds"] for x in chunks if x["label"] == own) for own in config["methods"]}
-        return cls(config, runs=[runs[run] for run in sorted(runs)], seconds=seconds, **tables)
+        return cls(config, runs=[runs[run] for run in sorted(runs)], seconds=seconds, folder=folder, **tables)
 
     @property
     def methods(self) -> list[str]:
@@ -143,10 +142,14 @@ class Results:
         return pd.DataFrame(columns, index=paired.columns)
 
     def verdict(self) -> str:
-        """Say, in a line for each method, whether it beats learning from scratch and by how much."""
+        """Say, in a line for each method, whether it beats learning from scratch and by how much.
+
+        The text is empty for an experiment with neither sources nor a method that learns from scratch.
+        """
         scratch, lines = self.from_scratch, []
         if not scratch:
-            return "To learn whether transfer helps, add a method that learns from scratch: ddqn."
+            advice = "To learn whether transfer helps, add a method that learns from scratch: ddqn."
+            return advice if any(run["sources"] for run in self.runs) else ""
         for label, gain, margin, ahead, runs in self.gains().drop(scratch[1:]).itertuples():
             finding = "helps" if gain > margin else "hurts" if gain < -margin else "makes no clear difference"
             lines.append(
@@ -197,44 +200,19 @@ class Results:
         """Draw the learning curves with their 95% intervals."""
         from pyro_vt.plots.curves import learning_curves
 
-        family = self.config["family"]
-        ax = learning_curves(self.curves(), family["curve_episodes"], ax=ax)
-        if family.get("window"):
-            ax.set_ylabel(f"Reward per step, last {family['curve_episodes'] * family['window']:,} steps")
-        return ax
+        last, window = self.config["family"]["curve_episodes"], self.config["family"].get("window")
+        if window:
+            return learning_curves(self.curves(), f"Reward per step, last {last * window:,} steps", ax=ax)
+        return learning_curves(self.curves(), f"Discounted return, last {last} episodes", ax=ax)
 
-    def report(self, path: PathLike) -> Path:
-        """Write the curves, comparisons and diagnostics as one self-contained HTML page."""
-        from pyro_vt.inspection.report import write_report
+    def report(self, path: PathLike | None = None) -> Path:
+        """Write curves, comparisons and diagnostics as one page, by default ``report.html`` in `folder`."""
+        from pyro_vt.report.page import write_report
 
-        return write_report(self, path)
-
-    def write(self, folder: PathLike) -> None:
-        """Write ``summary.json``, ``curves.png``, and as CSV each table but `metrics` that has rows."""
-        from matplotlib.figure import Figure
-
-        folder = Path(folder)
-        for name in ("episodes", "evaluations", "trust", "unfinished"):
-            if len(table := getattr(self, name)):
-                write_csv(table, folder / f"{name}.csv")
-        if self.unfinished.empty:
-            (folder / "unfinished.csv").unlink(missing_ok=True)
-        summary = {"format_version": FORMAT_VERSION, "measure": self.measure}
-        summary["methods"] = json.loads(self.table().to_json(orient="index", double_precision=15))
-        if self.from_scratch:
-            gains = json.loads(self.gains().to_json(orient="index", double_precision=15))
-            summary["gains"] = {"over": self.from_scratch[0], "methods": gains}
-        with atomic(folder / "summary.json") as path:
-            path.write_text(
-                json.dumps(summary | {"runs": self.runs}, indent=1, default=plain), encoding="utf-8"
-            )
-        figure = Figure(figsize=(7, 4.2), layout="constrained")
-        self.plot(figure.subplots())
-        with atomic(folder / "curves.png") as path:
-            figure.savefig(path, dpi=130)
+        return write_report(self, path or Path(self.folder or "", "report.html"))
 
     def _repr_html_(self) -> str:
-        from pyro_vt.inspection.displays import results_html
+        from pyro_vt.report.tables import results_html
 
         return results_html(self)
 

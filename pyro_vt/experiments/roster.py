@@ -5,10 +5,15 @@ The batch keeps its shape, so the other runs' arithmetic is the same to the last
 """
 
 import traceback
+import warnings
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from pyro_vt.core.history import History
+from pyro_vt.core.storage import State
 from pyro_vt.core.world import World
 
 
@@ -48,13 +53,15 @@ class Roster:
 
 
 class TolerantWorld(World):
-    """A `World` in which a faulty environment ends only its own run."""
+    """A `World` in which a faulty environment ends only its own run, and whose episodes can be retraced."""
 
     def __init__(self, roster: Roster, *args: Any) -> None:
         super().__init__(*args)
         self.roster = roster
+        self._actions = [array("i") for _ in self.seeds]  # Of each run's episode in progress.
 
     def _reset(self, run: int) -> None:
+        del self._actions[run][:]
         if run not in self.roster.idle:
             try:
                 return super()._reset(run)
@@ -65,6 +72,7 @@ class TolerantWorld(World):
 
     def _step(self, run: int, action: int) -> tuple[Any, ...]:
         if run not in self.roster.idle:
+            self._actions[run].append(action)
             try:
                 return super()._step(run, action)
             except Exception as error:
@@ -72,3 +80,28 @@ class TolerantWorld(World):
         outcome = (0.0, self.spaces.example, True, False, 1.0, None)
         self.follow(run, outcome)
         return outcome
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"actions": [np.array(actions) for actions in self._actions]}
+
+    def retrace(self, state: State) -> None:
+        """Bring new environments to a loaded `state_dict`, by repeating each episode's reset and actions.
+
+        An episode that does not come to the same observation is dropped.
+        """
+        for run in self.roster.active:
+            if (expected := self.obs[run]) is None:
+                continue
+            self.episodes[run] -= 1
+            self._reset(run)
+            for action in state["actions"][run].tolist():
+                if self.obs[run] is not None:
+                    self._step(run, action)
+            if run not in self.roster.idle and not np.array_equal(np.asarray(self.obs[run]), expected):
+                self.obs[run] = None
+                warnings.warn(
+                    f"Run {self.seeds[run].run}'s environment did not repeat the episode that was "
+                    "interrupted, so that episode ends there and the run goes on with a new one.",
+                    stacklevel=1,
+                )
+        self.pause()

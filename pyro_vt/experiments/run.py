@@ -13,8 +13,7 @@ from pyro_vt.core.storage import PathLike, State, save_state
 from pyro_vt.experiments import folder as folders
 from pyro_vt.experiments.chunks import Chunk, chunks_of, failed_runs, merged
 from pyro_vt.experiments.config import SOURCES_FILE, Experiment, Methods, Plan, read_config
-from pyro_vt.experiments.describing import fingerprint
-from pyro_vt.experiments.family import Family
+from pyro_vt.experiments.family import Family, list_hint
 from pyro_vt.experiments.progress import counter, progress_bar
 from pyro_vt.experiments.reading import table
 from pyro_vt.experiments.workers import check_workers, in_parallel
@@ -49,7 +48,7 @@ def run(
         methods: Names or `Learner` classes, or a table from labels to those or to
             ``{"method": name, setting: value}``. By default, the default method beside ``ft-greedy``
             and ``ddqn``.
-        out: A folder for the results. Running again with the same one does only what is missing.
+        out: A folder for the results and for checkpoints. The same call continues where it was stopped.
         workers: Processes to use; None for one per core. The results do not depend on it.
         scheduler: The address of a Dask scheduler, whose workers are then used instead.
         progress: Show a progress bar.
@@ -74,26 +73,34 @@ def run(
         import_extra("tensorboard", "tensorboard")
     check_workers(workers, scheduler)
 
+    from pyro_vt.experiments.outputs import write_outputs
     from pyro_vt.experiments.results import Results
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out).resolve()
         work = _Work(folder, workers, scheduler, progress)
-        ready, saved = work.prepare(parsed)
-        work.complete(ready, saved, callback, folder / "tensorboard" if tensorboard else None)
+        work.complete(
+            *work.prepare(parsed),
+            callback=callback,
+            tensorboard=folder / "tensorboard" if tensorboard else None,
+            folder=None if out is None or scheduler else folder,  # A cluster's workers may not see it.
+        )
         results = Results.load(folder)
+    if out is None:
+        results = dataclasses.replace(results, folder=None)
     failed = results.unfinished[results.unfinished.failed]
     if len(failed):
         first = failed.iloc[0]
-        news = f"The first is run {first.run} of {first.method}, at step {first.step}."
+        task = results.runs[first.run]["task"]
+        news = f"The first is run {first.run} of {first.method}, at step {first.step}, on the task {task}."
         if results.episodes.empty:
-            raise RunsFailed(f"Every run failed. {news}\n{first.traceback}")
+            raise RunsFailed(f"Every run failed. {news}{list_hint(task)}\n{first.traceback}")
         warnings.warn(
             f"{len(failed)} runs failed and are left out until run again. {news} {first.cause}",
             stacklevel=2,
         )
     if out is not None:
-        results.write(folder)
+        write_outputs(results, folder)
         folders.tidy(folder)
     return results
 
@@ -113,7 +120,7 @@ class _Work:
         folder, family = self.folder, experiment.family
         saved = folders.saved_chunks(folder, experiment)
         if not family.trains:
-            folders.require_same_sources(folder, saved, family.pool)
+            folders.require_same_work(folder, saved, experiment)
         preflight(experiment)
         folders.claim(folder, experiment)
         if family.trains:
@@ -122,22 +129,24 @@ class _Work:
                     out = folder / SOURCES_FILE
                     solve(family, workers=self.workers, scheduler=self.scheduler, progress=count, out=out)
             family = dataclasses.replace(family, sources=folder / SOURCES_FILE)
-            folders.require_same_sources(folder, saved, family.pool)
-        return dataclasses.replace(experiment, family=family), saved
+            experiment = dataclasses.replace(experiment, family=family)
+            folders.require_same_work(folder, saved, experiment)
+        return experiment, saved
 
-    def complete(
-        self, experiment: Experiment, saved: Mapping[Chunk, State], callback: Any, tensorboard: Path | None
-    ) -> None:
-        """Do the chunks that are not saved, and the failed runs of those that are."""
-        from pyro_vt.experiments.trial import Watchers, do_chunk
+    def complete(self, experiment: Experiment, saved: Mapping[Chunk, State], **options: Any) -> None:
+        """Do the chunks that are not saved, and the failed runs of those that are; see `Job`."""
+        from pyro_vt.experiments.trial import Job, do_chunk
 
         wanted = {x: failed_runs(saved[x]) if x in saved else x.runs for x in chunks_of(experiment)}
         sizes = {chunk: len(runs) for chunk, runs in wanted.items() if runs}
-        identity = {"sources": fingerprint(experiment.family.pool)}
         with progress_bar("Learning", sizes, experiment.plan.steps, self.shown) as reporters:
-            jobs = [(experiment, x, wanted[x], Watchers(reporters[x], callback, tensorboard)) for x in sizes]
+            jobs = [(Job(experiment, x, wanted[x], reporters[x], **options),) for x in sizes]
             with closing(in_parallel(do_chunk, jobs, self.workers, self.scheduler)) as finished:
                 for chunk, state in finished:
                     state = merged(saved[chunk], state) if chunk in saved else state
-                    save_state(chunk.path(self.folder), "chunk", state | identity)
+                    save_state(chunk.path(self.folder), "chunk", state)
+                    before_failures, after = chunk.checkpoints(self.folder)
+                    after.unlink(missing_ok=True)
+                    if not failed_runs(state):
+                        before_failures.unlink(missing_ok=True)
                     reporters[chunk].note(experiment.plan.steps)

@@ -15,7 +15,7 @@ from pyro_vt.agents.training import train
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.experiments.describing import plain
-from pyro_vt.experiments.family import Family, Task
+from pyro_vt.experiments.family import USUAL_GAMMA, Family, Task
 from pyro_vt.experiments.reading import known_keys
 from pyro_vt.experiments.workers import in_parallel
 from pyro_vt.sources.sources import Sources
@@ -70,6 +70,11 @@ class Training:
         tasks = family.tasks_to_solve(budget.count, budget.seed)
         return cls(family, budget, options, dict(zip(names, tasks, strict=False)))
 
+    @property
+    def gamma(self) -> float:
+        """The discount. It does not come from the family's sources, which these may replace."""
+        return USUAL_GAMMA if self.family.gamma is None else self.family.gamma
+
     def spaces(self) -> Spaces:
         """Build each environment once, and return their common spaces."""
         return self.family.spaces_of([task | self.budget.env for task in self.tasks.values()])
@@ -88,14 +93,14 @@ class Training:
                 names=names,
                 seed=budget.seed,
                 first_run=first,
-                gamma=family.gamma,
+                gamma=self.gamma,
                 **self.options,
             )
 
     @property
     def key(self) -> str:
         """Name everything that the result depends on."""
-        parts = [self.family.env, self.family.gamma, dict(self.budget), self.options, self.tasks]
+        parts = [self.family.env, self.gamma, dict(self.budget), self.options, self.tasks]
         return hashlib.sha256(repr(plain(parts)).encode()).hexdigest()[:12]
 
 
@@ -133,7 +138,7 @@ def solve(
             if progress:
                 progress(sum(map(len, parts.values())), count)
     solved = Sources(
-        [member for first in firsts for member in parts[first]], spaces, family.gamma, family.name
+        [member for first in firsts for member in parts[first]], spaces, training.gamma, family.name
     )
     if out is not None:
         solved.save(out)

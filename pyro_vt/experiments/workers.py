@@ -3,11 +3,13 @@
 import os
 import signal
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from functools import partial
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from pyro_vt.core.settings import import_extra
@@ -17,6 +19,8 @@ Result = TypeVar("Result")
 
 ATTEMPTS = 3
 """A job is given up after this many local workers have died on it."""
+GRACE = 10.0
+"""Seconds that local workers get to save their work when they are told to stop."""
 
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -41,7 +45,7 @@ def in_parallel(
     """Yield ``work(*job)`` for each job as it finishes, each computed on one thread.
 
     When a worker dies, its job goes to another, and no other job is disturbed. Closing the generator
-    abandons the rest.
+    sends SIGTERM to the local workers that are busy, and abandons the rest.
 
     Args:
         work: The function.
@@ -82,7 +86,8 @@ def _on_processes(calls: Sequence[Callable[[], Result]], count: int) -> Generato
     """Give each worker a pool of its own, because a death ends every job of a pool."""
     from joblib.externals import loky
 
-    start = partial(loky.ProcessPoolExecutor, 1, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD)
+    watched, lifeline = Pipe(duplex=False)
+    start = partial(loky.ProcessPoolExecutor, 1, initializer=_serve, initargs=(watched,), env=_ONE_THREAD)
     pools = [start() for _ in range(count)]
     waiting, free = deque(range(len(calls))), list(range(count))
     running: dict[Future[Result], tuple[int, int]] = {}
@@ -102,7 +107,9 @@ def _on_processes(calls: Sequence[Callable[[], Result]], count: int) -> Generato
             ):
                 job, slot = running.pop(future)
                 free.append(slot)
-                if not isinstance(future.exception(), loky.process_executor.TerminatedWorkerError):
+                if not isinstance(
+                    future.exception(), loky.process_executor.TerminatedWorkerError | SystemExit
+                ):
                     yield future.result()
                     continue
                 deaths[job] += 1
@@ -113,18 +120,22 @@ def _on_processes(calls: Sequence[Callable[[], Result]], count: int) -> Generato
                         "or smaller chunks. If an environment crashes its process, try it with one worker."
                     ) from future.exception()
     finally:
+        if running:
+            lifeline.close()
+            wait(running, GRACE)
         for pool in pools:
             pool.shutdown(kill_workers=True)
 
 
-def _serve(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it."""
+def _serve(lifeline: Connection) -> None:
+    """Leave Ctrl-C to the parent. Stop when it closes its end of the `lifeline`, as its death does too."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        with suppress(EOFError):
+            lifeline.recv()
+        os.kill(os.getpid(), signal.SIGTERM)
+        _ONE_AT_A_TIME.acquire(timeout=GRACE)  # A job that catches the signal may first save its work.
         os._exit(1)
 
-    if os.name == "posix":  # Elsewhere an orphan keeps its parent's number.
-        threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()

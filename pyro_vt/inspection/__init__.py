@@ -1,1 +1,1 @@
-"""Looking inside a variational agent: ArviZ, diagnostics, a second opinion and the report."""
+"""Looking inside a variational agent: ArviZ, diagnostics and a second opinion."""

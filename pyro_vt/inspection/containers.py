@@ -23,14 +23,11 @@ if TYPE_CHECKING:
     from pyro_vt.agents.agent import Agent
 
 DEFAULT_STATES = 8
-DEFAULT_TRANSITIONS = 200
 MOST_NUMBERS = 15_000_000
 """By default, the draws of one group hold no more weights than this."""
 
 
-def to_arviz(
-    agent: "Agent", obs: Any = None, draws: int | None = None, transitions: int = DEFAULT_TRANSITIONS
-) -> Any:
+def to_arviz(agent: "Agent", obs: Any, draws: int | None, transitions: int) -> Any:
     """Gather draws from the guide and the prior; see `Agent.to_arviz`."""
     belief = Belief(agent.posterior)
     if draws is None:

@@ -54,7 +54,7 @@ class Diagnosis:
         return markup.card("Diagnosis", markup.facts(self._rows()))
 
 
-def diagnose(learner: PosteriorLearner, trust: Mapping[str, float], khat: bool | None = None) -> Diagnosis:
+def diagnose(learner: PosteriorLearner, trust: Mapping[str, float], khat: bool | None) -> Diagnosis:
     """Examine a one-run learner; see `Agent.diagnose`."""
     figures = {name: float(values[0]) for name, values in figures_of(learner).items()}
     findings = {"sources": sources_finding(trust), "movement": movement_finding(figures)}

@@ -3,12 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from pyro_vt.inspection import markup
-from pyro_vt.inspection.comparison import improvement_table, score_table
+from pyro_vt.inspection.wording import short
 
 if TYPE_CHECKING:
     from pyro_vt.agents.base import BaseAgent
     from pyro_vt.core.history import History
-    from pyro_vt.experiments.results import Results
     from pyro_vt.sources.sources import Sources
 
 LATEST_EPISODES = 10
@@ -19,13 +18,6 @@ def sources_html(sources: "Sources") -> str:
     members = sources.table().dropna(axis="columns", how="all").map(short)
     title = f"{len(sources)} sources" + (f" from the family {sources.family}" if sources.family else "")
     return markup.card(title, members.to_html(max_rows=20, border=0, escape=True))
-
-
-def short(value: Any) -> str:
-    """Write a value, or the values in a list, to three significant digits."""
-    if isinstance(value, list | tuple):
-        return f"({', '.join(map(short, value))})"
-    return f"{value:.3g}" if isinstance(value, float) else str(getattr(value, "__name__", value))
 
 
 def _progress(history: "History") -> dict[str, object]:
@@ -58,15 +50,3 @@ def agent_html(agent: "BaseAgent") -> str:
     folded = markup.facts({name: short(value) for name, value in settings.items()})
     title = f"{type(agent).__name__}: {agent.history.method}"
     return markup.card(title, markup.facts(rows), f"<details><summary>Settings</summary>{folded}</details>")
-
-
-def results_html(results: "Results") -> str:
-    """Give the scores with their intervals, and the paired comparisons."""
-    parts = [score_table(results)]
-    if len(results.methods) > 1:
-        parts += [
-            markup.element("p", "How often the row beats the column on the same task:"),
-            improvement_table(results),
-        ]
-    title = f"{results.config['runs']} runs of {results.config['steps']:,} steps, with 95% intervals"
-    return markup.card(title, *parts)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 KHAT_LIMIT = 0.7
 WIDTH_FACTOR = 1.4
@@ -14,6 +14,13 @@ class Finding(NamedTuple):
 
     text: str
     flagged: bool = False
+
+
+def short(value: Any) -> str:
+    """Write a value, or the values in a list, to three significant digits."""
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(short, value))})"
+    return f"{value:.3g}" if isinstance(value, float) else str(getattr(value, "__name__", value))
 
 
 def sources_finding(trust: Mapping[str, float]) -> Finding:
@@ -65,7 +72,9 @@ def residuals_finding(figures: Mapping[str, float]) -> Finding:
         return Finding(f"{text} {advice} Noisy transitions cause this, as does a task not yet learned.", True)
     if ratio < 1 / RESIDUAL_FACTOR:
         return Finding(f"{text} The agent is more cautious than its errors call for.")
-    return Finding(f"{text} They match its uncertainty.")
+    return Finding(
+        f"{text} That size is within a factor of {RESIDUAL_FACTOR:g}, which is no cause for alarm."
+    )
 
 
 def guide_finding(figures: Mapping[str, float], skipped: str, psi: float, sampled: str) -> Finding:

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from pyro_vt.core.spaces import Array
 from pyro_vt.envs.maze import Maze
 from pyro_vt.envs.rooms import Rooms
-from pyro_vt.plots.plane import Plane, plane
+from pyro_vt.plots.plane import Plane, action_values, plane
 from pyro_vt.plots.style import axes, distinct_colours, legend_beside
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ ROOMS_ACTIONS = {"up": (0, 1), "right": (1, 0), "down": (0, -1), "left": (-1, 0)
 
 def value_map(
     agent: "Agent",
-    dims: Sequence[int] = (0, 1),
+    dims: Sequence[int | str] = (0, 1),
     *,
     at: Any = None,
     limits: Limits = None,
@@ -39,7 +39,8 @@ def value_map(
 
     Args:
         agent: Any agent that holds a Q-function.
-        dims: The positions, in the flattened observation, that go along x and y.
+        dims: The entries of the flattened observation that go along x and y, by position or by their
+            names in ``agent.spaces.labels``.
         at: An observation that fixes the other entries. By default the median of those visited; in
             a maze, the sensors' real readings in the heading of highest value.
         limits: ``(low, high)`` for x and for y. By default the space's bounds, or else the visited range.
@@ -47,12 +48,12 @@ def value_map(
         ax: Where to draw.
     """
     grid = plane(agent, dims, at, limits, cells)
-    return _heat(grid, _values(agent, grid).max(-1), "Value of the greedy action", "viridis", ax)
+    return _heat(grid, action_values(agent, grid.obs).max(-1), "Value of the greedy action", "viridis", ax)
 
 
 def uncertainty_map(
     agent: "Agent",
-    dims: Sequence[int] = (0, 1),
+    dims: Sequence[int | str] = (0, 1),
     *,
     at: Any = None,
     limits: Limits = None,
@@ -71,7 +72,7 @@ def uncertainty_map(
     learner, grid = agent.posterior, plane(agent, dims, at, limits, cells)
     belief = learner.q_values(grid.obs.reshape(1, -1, agent.spaces.size), DRAWS)
     doubt = belief.std if of == "value" else 1 - belief.p_best
-    greedy = _values(agent, grid).argmax(-1, keepdims=True)
+    greedy = action_values(agent, grid.obs).argmax(-1, keepdims=True)
     chosen = np.take_along_axis(doubt.reshape(*grid.inside.shape, -1), greedy, -1)[..., 0]
     title = "Standard deviation of the value" if of == "value" else "Chance that another action is better"
     return _heat(grid, chosen, title, "cividis", ax)
@@ -79,7 +80,7 @@ def uncertainty_map(
 
 def policy_map(
     agent: "Agent",
-    dims: Sequence[int] = (0, 1),
+    dims: Sequence[int | str] = (0, 1),
     *,
     at: Any = None,
     limits: Limits = None,
@@ -90,7 +91,7 @@ def policy_map(
     # Arrows need room, and with these counts the walls fall between them.
     usual = {Rooms: 18, Maze: 20}.get(type(agent.env and agent.env.unwrapped), 60)
     grid = plane(agent, dims, at, limits, usual if cells is None else cells)
-    greedy, ax = _values(agent, grid).argmax(-1), axes(ax, SIZE)
+    greedy, ax = action_values(agent, grid.obs).argmax(-1), axes(ax, SIZE)
     colours = np.array(distinct_colours(agent.spaces.actions))
     names = [str(agent.spaces.first_action + index) for index in range(len(colours))]
     arrows: dict[str, Any] = {
@@ -113,11 +114,6 @@ def policy_map(
         ax.pcolormesh(*grid.edges, greedy, cmap=ListedColormap(colours), vmin=-0.5, vmax=len(colours) - 0.5)
         legend_beside(ax, {names[i]: Patch(color=colours[i]) for i in np.unique(greedy)}, title="Action")
     return _framed(grid, "Greedy action", ax)
-
-
-def _values(agent: "Agent", grid: Plane) -> Array:
-    values = agent.learner.values(agent.learner.encode(grid.obs.reshape(1, -1, agent.spaces.size)))
-    return values.detach().cpu().numpy().reshape(*grid.inside.shape, -1)
 
 
 def _heat(grid: Plane, values: Array, title: str, colours: str, ax: Axes | None) -> Axes:

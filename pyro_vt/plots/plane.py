@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pyro_vt.core.settings import require_known
 from pyro_vt.core.spaces import Array
 from pyro_vt.envs.cart_pole import CartPole
 from pyro_vt.envs.maze import Maze
 from pyro_vt.envs.mountain_car import MountainCar
 from pyro_vt.envs.rooms import Rooms
+from pyro_vt.plots.style import as_text
 
 if TYPE_CHECKING:
     from pyro_vt.agents.agent import Agent
@@ -51,11 +53,18 @@ class Plane(NamedTuple):
 
 
 def plane(
-    agent: "Agent", dims: Sequence[int], at: Any, limits: Sequence[Sequence[float]] | None, cells: int
+    agent: "Agent",
+    entries: Sequence[int | str],
+    at: Any,
+    limits: Sequence[Sequence[float]] | None,
+    cells: int,
 ) -> Plane:
     """Lay a grid over two entries of the observation; see `pyro_vt.plots.value_map`."""
     spaces, visited = agent.spaces, agent.learner.replay.observations()[0]
-    dims = tuple(dims)
+    labels = spaces.labels
+    for name in (entry for entry in entries if isinstance(entry, str)):
+        require_known(name, labels, "entry of the observation")
+    dims = tuple(labels.index(entry) if isinstance(entry, str) else entry for entry in entries)
     if spaces.size == 1 and dims == (0, 1):
         dims = (0,)
     elif len(set(dims)) != 2 or len(dims) != 2 or not all(dim in range(spaces.size) for dim in dims):
@@ -73,8 +82,9 @@ def plane(
     env = agent.env and agent.env.unwrapped
     if env is not None and env.observation_space != spaces.observation_space:
         env = None  # A wrapper has changed what the entries mean.
-    names = dict(enumerate(NAMES.get(type(env), ())))
-    x_label, y_label, *_ = *(names.get(dim, f"Observation[{dim}]") for dim in dims), ""
+    names = [as_text(f"Observation{x}" if x[:1] in "[" else x) for x in labels]
+    known = dict(enumerate(NAMES.get(type(env), ())))
+    x_label, y_label, *_ = *(known.get(dim, names[dim]) for dim in dims), ""
     world = env if isinstance(env, Rooms | Maze) and dims == (0, 1) else None
     if isinstance(world, Maze) and at is None:
         return Plane((along_x, along_y), (x_label, y_label), *_in_maze(agent, world, x, y))
@@ -86,6 +96,12 @@ def plane(
     for dim, values in zip(dims, (x, y), strict=False):
         obs[..., dim] = values
     return Plane((along_x, along_y), (x_label, y_label), spaces.check(obs), world, np.ones(x.shape, bool))
+
+
+def action_values(agent: "Agent", obs: Array) -> Array:
+    """Evaluate the Q-function that the agent follows at packed observations, giving ``(..., actions)``."""
+    values = agent.learner.values(agent.learner.encode(obs.reshape(1, -1, agent.spaces.size)))
+    return values.detach().cpu().numpy().reshape(*obs.shape[:-1], -1)
 
 
 def _middles(edges: Array) -> Array:
@@ -117,8 +133,7 @@ def _in_maze(agent: "Agent", maze: Maze, x: Array, y: Array) -> tuple[Array, Maz
     )
     places = zip(x[inside].tolist(), y[inside].tolist(), strict=True)
     seen = np.array([[maze.observation_at((a, b, turn)) for turn in HEADINGS.tolist()] for a, b in places])
-    values = agent.learner.values(agent.learner.encode(seen.reshape(1, -1, agent.spaces.size)))
-    best = values.detach().amax(-1).reshape(-1, len(HEADINGS)).argmax(-1).cpu().numpy()
+    best = action_values(agent, seen).max(-1).argmax(-1)
     obs, heading = np.zeros((*x.shape, agent.spaces.size)), np.zeros(x.shape)
     obs[inside], heading[inside] = seen[np.arange(len(seen)), best], HEADINGS[best]
     return obs, maze, inside, heading

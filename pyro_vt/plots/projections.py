@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 
 from pyro_vt.core.spaces import Array
+from pyro_vt.inspection.belief import Belief
 from pyro_vt.plots.style import PALETTE, as_text, axes, legend_beside
 
 if TYPE_CHECKING:
@@ -69,10 +71,6 @@ def projection(agent: "Agent", *, space: str | None = None, obs: Any = None, ax:
 
 def _points(agent: "Agent", space: str, obs: Any) -> list[Array]:
     """Return the prior's draws, the posterior's and the sources, as rows."""
-    import torch
-
-    from pyro_vt.inspection.belief import Belief
-
     learner = agent.posterior
     belief = Belief(learner)
     points = [belief.prior_weights(DRAWS), learner.sample_weights(DRAWS)]

@@ -70,6 +70,10 @@ def rollout(
         max_steps: Where to cut the episode off.
         ax: Where to draw. With Pyplot's axes, ``pyplot.show()`` plays the film.
     """
+    if (either := env or agent.env) is not None and "rgb_array" not in either.metadata.get(
+        "render_modes", ()
+    ):
+        raise ValueError(f'{either} draws no frames: "rgb_array" is not among its render_modes.')
     if env is None and agent.env is not None and agent.env.spec is not None:
         with gym.make(agent.env.spec, render_mode="rgb_array") as twin:
             return rollout(agent, twin, max_steps=max_steps, ax=ax)

@@ -1,6 +1,8 @@
 """Making figures from presets."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,10 @@ import pandas as pd
 from pyro_vt.core.settings import import_object, require_known
 from pyro_vt.core.storage import PathLike, atomic
 from pyro_vt.experiments.config import Experiment, as_family, labelled
+from pyro_vt.experiments.progress import counter
 from pyro_vt.experiments.results import Results
 from pyro_vt.experiments.run import run
+from pyro_vt.experiments.workers import check_workers, in_parallel
 from pyro_vt.reproduce import compare, drawing, tables
 from pyro_vt.reproduce.preset import Preset, Sweep, chosen
 
@@ -26,7 +30,9 @@ def reproduce(
     runs: int | None = None,
     assignments: Sequence[str] = (),
     done: Callable[[str, pd.DataFrame], None] | None = None,
-    **options: Any,
+    workers: int | None = 1,
+    scheduler: str | None = None,
+    progress: bool = False,
 ) -> dict[str, pd.DataFrame]:
     """Run presets, and write ``figure.png`` and ``table.md`` for each, and ``figures.md`` for all.
 
@@ -37,7 +43,9 @@ def reproduce(
         runs: Runs of each method, in place of each preset's own.
         assignments: Further ``key=value`` changes, as ``--set`` takes them.
         done: Called with each figure's title and table as it is finished.
-        **options: Passed to `pyro_vt.run`: ``workers``, ``progress``.
+        workers: Processes to use; None for one per core.
+        scheduler: The address of a Dask scheduler, whose workers are then used instead.
+        progress: Show a progress bar.
 
     Returns:
         Each figure's table, by name.
@@ -50,15 +58,26 @@ def reproduce(
     borrowed = {name: read(name) for preset in presets for name in preset.figure.beside.values()}
     for preset in presets:  # A mistake in the last figure should not wait for the first to finish.
         _check(preset, borrowed)
+    check_workers(workers, scheduler)
 
     def results_of(preset: Preset, part: str = "") -> Results:
-        return run(preset.config, out=out / preset.name / part, **options)
+        folder = out / preset.name / part
+        return run(preset.config, out=folder, workers=workers, scheduler=scheduler, progress=progress)
+
+    def parallel(work: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        with (
+            counter("Learning", progress) as count,
+            closing(in_parallel(work, jobs, workers, scheduler)) as each,
+        ):
+            for finished, result in enumerate(each, 1):
+                count(finished, len(jobs))
+                yield result
 
     made = {}
     for preset in presets:
         figure, folder = preset.figure, out / preset.name
         if figure.script is not None:
-            table = import_object(figure.script)(folder, **preset.config)
+            table = import_object(figure.script)(folder, parallel, **preset.config)
         elif figure.sweep is not None:
             table = _sweep(preset, figure.sweep, folder, results_of)
         else:
@@ -74,9 +93,12 @@ def reproduce(
 def _check(preset: Preset, borrowed: dict[str, Preset]) -> None:
     figure = preset.figure
     if figure.script is not None:
-        import_object(figure.script)
         if "settings" in preset.config:
             raise ValueError(f"The figure {preset.name!r} takes no settings. Name the figures that do.")
+        try:
+            inspect.signature(import_object(figure.script)).bind(None, None, **preset.config)
+        except TypeError as error:
+            raise ValueError(f"The figure {preset.name!r} cannot be made with these keys: {error}.") from None
         return
     variants = [preset] if figure.sweep is None else _variants(preset, figure.sweep)
     for variant in [*variants, *(borrowed[name] for name in figure.beside.values())]:
@@ -99,7 +121,11 @@ def _curves(preset: Preset, borrowed: dict[str, Preset], folder: Path, results_o
         others = curves_of(Results.load(lender) if finished else results_of(borrowed[name]))
         parts.append(others[others.method == label])
     curves, family = pd.concat(parts, ignore_index=True), as_family(preset.config["family"])
-    drawing.draw_curves(figure, curves, family.curve_episodes, folder / "figure.png")
+    labels = {
+        "steps": ("Environment steps", f"Discounted return, last {family.curve_episodes} episodes"),
+        "gradient steps": ("Gradient steps", "Discounted return"),
+    }
+    drawing.draw_curves(figure, curves, labels[figure.axis], folder / "figure.png")
     return compare.comparison(figure, curves, compare.ceiling_of(family, results))
 
 

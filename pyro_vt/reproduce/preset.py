@@ -46,8 +46,9 @@ class Figure(Settings):
             the output folder is used as it stands.
         axis: What the curves are drawn against.
         script: For a figure that is not an experiment on a family: the ``module:name`` of a function
-            ``(folder, **options)`` that writes ``figure.png`` there and returns a table. The options
-            are the preset's keys outside this table.
+            ``(folder, parallel, **keys)`` that writes ``figure.png`` there and returns a table. The keys
+            are the preset's outside this table. ``parallel(work, jobs)`` yields each ``work(*job)`` as a
+            worker finishes it.
     """
 
     title: str
@@ -80,8 +81,7 @@ class Preset:
     def changed(self, *assignments: str) -> "Preset":
         """Return a copy with ``key=value`` changes, as ``--set`` makes them."""
         config = copy.deepcopy(self.config)
-        for assignment in assignments:
-            override(config, assignment)
+        override(config, *assignments)
         return Preset(self.name, self.figure, config)
 
 

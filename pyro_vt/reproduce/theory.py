@@ -8,7 +8,7 @@ from pyro_vt import theory
 from pyro_vt.reproduce.drawing import save
 
 
-def theorems(folder: Path, *, runs: int, seed: int = 0) -> pd.DataFrame:
+def theorems(folder: Path, _parallel: object, /, *, runs: int, seed: int = 0) -> pd.DataFrame:
     """Draw Theorem 2's experiment on `runs` problems, and tabulate Theorem 1's on twenty times as many."""
     save(theory.plot_finite_sample(theory.finite_sample_study(runs, seed=seed)), folder / "figure.png")
     study = theory.fixed_point_study(20 * runs, seed=seed)

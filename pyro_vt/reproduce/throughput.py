@@ -2,13 +2,13 @@
 
 import json
 import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from pydantic import Field
 
 from pyro_vt.core.seeds import Seed
@@ -17,11 +17,13 @@ from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import load_state, save_state
 from pyro_vt.experiments.measures import mean_and_margin
 from pyro_vt.hierarchy.agent import HierarchicalAgent
-from pyro_vt.plots.style import as_text, axes, line_style
-from pyro_vt.reproduce.drawing import save
+from pyro_vt.reproduce.drawing import draw_curves
+from pyro_vt.reproduce.preset import Figure, Published
 
 FINAL_PART = 5
 """Final figures are taken over the last fifth of a run."""
+
+_KIND = "throughput run"
 
 
 class Options(Settings):
@@ -52,38 +54,32 @@ class Options(Settings):
     published: dict[str, float] = Field(default_factory=dict)
 
 
-def throughput(folder: Path, **keys: Any) -> pd.DataFrame:
+def throughput(folder: Path, parallel: Callable[..., Iterable[Any]], /, **keys: Any) -> pd.DataFrame:
     """Draw each method's throughput against time, and tabulate where it ends. See `Options`."""
     options = Options.parse(keys, "throughput key")
     for label in options.methods:  # A mistake in the last should not wait for the first to finish.
         _agent(options, label, 0)
-    canvas, rows = Figure(figsize=(7.5, 3.8), layout="constrained"), []
-    ax = axes(canvas.subplots())
-    for index, label in enumerate(options.methods):
-        totals = np.array([_totals(options, label, run, folder) for run in range(options.runs)])
+    runs = range(options.runs)
+    paths = {(label, run): folder / _file(options, label, run) for label in options.methods for run in runs}
+    missing = [(options, *job) for job, path in paths.items() if not path.exists()]
+    for job, totals in parallel(_totals, missing):
+        save_state(paths[job], _KIND, {"totals": totals})
+    curves, rows = [], []
+    for label in options.methods:
+        totals = np.array([load_state(paths[label, run], _KIND)["totals"] for run in runs])
         steps, time, reward, deliveries = np.moveaxis(totals, -1, 0)
         output = options.per * (reward + steps - deliveries if options.weigh_by_reward else deliveries)
         mean, margin = mean_and_margin(np.diff(output) / np.diff(time))
-        style, ends = line_style(index), time.mean(0)[1:]
-        ax.plot(ends, mean, label=as_text(label), **style)
-        ax.fill_between(ends, mean - margin, mean + margin, color=style["color"], alpha=0.15, linewidth=0)
-        if label in options.published:
-            ax.plot(ends[-1], options.published[label], "D", color=style["color"], markerfacecolor="white")
-        final, rate = (_final_rate(x, time) for x in (output, reward))
-        rows.append(
-            (
-                label,
-                options.published.get(label),
-                *map(float, mean_and_margin(final)),
-                final.min(),
-                rate.mean(),
-            )
+        curves.append(
+            pd.DataFrame({"method": label, "step": time.mean(0)[1:], "mean": mean, "margin": margin})
         )
-    ax.plot([], [], "D", color="grey", markerfacecolor="white", label="paper: final")
+        final, rate = (_final_rate(x, time) for x in (output, reward))
+        paper = options.published.get(label)
+        rows.append((label, paper, *map(float, mean_and_margin(final)), final.min(), rate.mean()))
+    figure = Figure(title="", published={label: Published(final=x) for label, x in options.published.items()})
     what = "Delivery reward" if options.weigh_by_reward else "Deliveries"
-    ax.set(xlabel="Time", ylabel=f"{what} per {options.per:,.0f} units of time")
-    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    save(canvas, folder / "figure.png")
+    labels = "Time", f"{what} per {options.per:,.0f} units of time"
+    draw_curves(figure, pd.concat(curves), labels, folder / "figure.png")
     return pd.DataFrame(
         rows, columns=["method", "paper_final", "final", "margin", "worst_run", "reward_per_time"]
     )
@@ -99,22 +95,19 @@ def _agent(options: Options, label: str, run: int) -> HierarchicalAgent:
     return HierarchicalAgent(gym.make(options.env, **options.task), **keywords)
 
 
-def _totals(options: Options, label: str, run: int, folder: Path) -> Array:
-    """Return a run's steps, time, reward and deliveries so far, shape ``(points + 1, 4)``, kept on disk."""
-    identity = [
-        options.model_dump(include={"env", "task", "steps", "seed", "points"}),
-        label,
-        options.methods[label],
-    ]
-    path = (
-        folder / "runs" / f"{zlib.crc32(json.dumps(identity, sort_keys=True).encode()):08x}-{run}.safetensors"
-    )
-    if not path.exists():
-        agent, rows = _agent(options, label, run), [(0, 0.0, 0.0, 0)]
-        plant: Any = agent.env and agent.env.unwrapped
-        for point in range(1, options.points + 1):
-            history = agent.learn(options.steps * point // options.points - agent.history.steps)
-            reward = history.episodes["return"].sum() + history.open[0][1]
-            rows.append((history.steps, plant.clock, reward, plant.delivered))
-        save_state(path, "throughput run", {"totals": np.array(rows)})
-    return load_state(path, "throughput run")["totals"]
+def _file(options: Options, label: str, run: int) -> str:
+    """Name a run's file after all that the run depends on."""
+    shared = options.model_dump(include={"env", "task", "steps", "seed", "points"})
+    identity = json.dumps([shared, label, options.methods[label]], sort_keys=True)
+    return f"runs/{zlib.crc32(identity.encode()):08x}-{run}.safetensors"
+
+
+def _totals(options: Options, label: str, run: int) -> tuple[tuple[str, int], Array]:
+    """Return which run this is, and its steps, time, reward and deliveries so far, ``(points + 1, 4)``."""
+    agent, rows = _agent(options, label, run), [(0, 0.0, 0.0, 0)]
+    plant: Any = agent.env and agent.env.unwrapped
+    for point in range(1, options.points + 1):
+        history = agent.learn(options.steps * point // options.points - agent.history.steps)
+        reward = history.episodes["return"].sum() + history.open[0][1]
+        rows.append((history.steps, plant.clock, reward, plant.delivered))
+    return (label, run), np.array(rows)

@@ -7,8 +7,10 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
+from pandas.testing import assert_frame_equal
 
 import pyro_vt as vt
+from pyro_vt.core.seeds import Seed
 from pyro_vt.models import MLP, Features
 from pyro_vt.sources.sources import Source
 
@@ -94,6 +96,23 @@ class Dice(Always):
 
     def load_state_dict(self, state):
         self.rng.bit_generator.state, self.seen = state["rng"], state["seen"]
+
+
+def slip_of(family, run):
+    return family.target(Seed(0, run))["slip"]
+
+
+def assert_same(results, expected):
+    for name in ("episodes", "metrics", "evaluations", "trust", "diagnostics", "unfinished"):
+        assert_frame_equal(getattr(results, name), getattr(expected, name), check_exact=True)
+
+
+def interrupt_the_parent(folder, report):
+    """A callback that notes each run's step, and in run 0 sends the command one Ctrl-C."""
+    Path(folder, f"step-{report['run']}").write_text(str(report["step"]))
+    if report["run"] == 0 and Path(folder, "step-1").exists() and not Path(folder, "sent").exists():
+        Path(folder, "sent").touch()
+        os.kill(os.getppid(), signal.SIGINT)
 
 
 def die_once(folder, report):

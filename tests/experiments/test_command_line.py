@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pandas as pd
 import pytest
@@ -93,6 +94,22 @@ def test_fit_makes_the_agent_that_python_does(command, name):
     assert all(f"{share:.3f}" in text for share in agent.trust().values())
     assert "--overwrite" in command(line)[1]
     assert "'go' in row" in command(f"fit set {name} --out other --action move")[1]
+
+
+def test_fit_goes_on_with_an_agent(command, tmp_path):
+    pushers().save("set")
+    (tmp_path / "log.csv").write_text("x,action,reward\n0,5,0\n-1,5,1\n-2,6,0\n")
+    command("fit set log.csv --out first --method ft")
+
+    assert command("fit first log.csv --out second")[0] == 0
+    assert [vt.Agent.load(name).learner.replay.total for name in ("first", "second")] == [2, 4]
+    assert "keeps its settings" in command("fit first log.csv --out third --seed 1")[1]
+    assert "log.csv as pyro-vt sources" in command("fit log.csv set --out third")[1]
+
+
+def test_help_is_whole_and_the_version_is_shown(command):
+    assert "transfer helps." in " ".join(command("--help")[1].split())
+    assert command("--version") == (0, f"pyro-vt {version('pyro-vt')}\n")
 
 
 def test_a_mistyped_key_is_refused_without_torch(tmp_path):

@@ -8,7 +8,6 @@ from scipy import stats
 from study_toys import Always, Corridor, Dice
 
 import pyro_vt as vt
-from pyro_vt.core.storage import load_state, save_state
 
 
 def by_step(episodes, value):
@@ -70,6 +69,11 @@ def test_gains_are_paired_against_scratch_and_the_verdict_follows_them():
     assert "left hurts" in results.verdict()
 
 
+def test_only_an_experiment_with_sources_is_advised_to_add_ddqn(family):
+    assert "ddqn" in vt.run(family, Always, runs=1).verdict()
+    assert vt.run("agv", "fcfs", runs=1, steps=5).verdict() == ""
+
+
 def test_trust_names_each_runs_own_sources(family):
     results = vt.run(family, {"m": {"method": "mgvt", "tighten": 1}}, runs=3, steps=5)
 
@@ -99,9 +103,7 @@ def test_loading_says_what_is_wrong_with_a_folder(family, tmp_path):
     with pytest.raises(FileNotFoundError, match="holds no experiment"):
         vt.Results.load(tmp_path)
     whole = vt.run(family, Dice, runs=4, chunk_runs=2, out=tmp_path)
-    first, second = sorted((tmp_path / "chunks").iterdir())
-    essentials = ("label", "seconds", "runs", "episodes", "metrics")
-    save_state(first, "chunk", {key: load_state(first, "chunk")[key] for key in essentials})
+    second = tmp_path / "chunks" / "0-2.safetensors"
     pd.testing.assert_frame_equal(vt.Results.load(tmp_path).episodes, whole.episodes)
 
     second.write_bytes(second.read_bytes()[:-9])

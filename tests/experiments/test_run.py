@@ -1,16 +1,16 @@
 import dataclasses
 import errno
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
-from study_toys import GOALS, Always, Corridor, Dice, pushers
+from study_toys import GOALS, Always, Corridor, Dice, assert_same, pushers, slip_of
 
 import pyro_vt as vt
-from pyro_vt.core.seeds import Seed
 from pyro_vt.experiments.run import RunsFailed
 from pyro_vt.experiments.solve import Training
 
@@ -18,15 +18,6 @@ pytestmark = pytest.mark.usefixtures("quick_plots")
 
 SMALL = {"runs": 4, "chunk_runs": 2, "explore_steps": 10}
 TRAINING = {"count": 2, "steps": 10, "hidden": [3], "evaluations": 1, "eval_episodes": 1, "chunk_runs": 1}
-
-
-def slip_of(family, run):
-    return family.target(Seed(0, run))["slip"]
-
-
-def assert_same(results, expected):
-    for name in ("episodes", "metrics", "evaluations", "trust"):
-        assert_frame_equal(getattr(results, name), getattr(expected, name), check_exact=True)
 
 
 def contents(folder):
@@ -137,6 +128,8 @@ def test_when_every_run_fails_the_traceback_is_raised(family, faults):
 
     with pytest.raises(RunsFailed, match=r"(?s)study_toys.*valve"):
         vt.run(family, Dice, runs=2)
+    with pytest.raises(RunsFailed, match="A list in tasks is one value"):
+        vt.run(vt.Family(Corridor, {"slip": (0.0, 0.2)}), Dice, runs=1)
 
 
 @pytest.mark.parametrize("trouble", ["interrupt", "full disk"])
@@ -177,6 +170,39 @@ def test_the_written_configuration_reruns_an_experiment_made_of_objects(family, 
     assert_same(vt.run(config, out=tmp_path / "moved"), first)
     assert Corridor.steps_taken == 0
     assert config.read_text() == text
+
+
+class Sampler:
+    def __call__(self, rng):
+        return {}
+
+
+@pytest.mark.parametrize(
+    ("changes", "method", "name"),
+    [
+        ({"env": lambda **task: Corridor(**task)}, Dice, "<lambda>"),
+        ({"env": partial(Corridor, slip=0.1)}, Dice, "Corridor with"),
+        ({"tasks": Sampler()}, Dice, "Sampler"),
+        ({}, type("Mine", (Dice,), {"__module__": "__main__"}), "__main__:Mine"),
+    ],
+)
+def test_a_configuration_says_when_only_its_script_can_rerun_it(family, tmp_path, changes, method, name):
+    vt.run(dataclasses.replace(family, **changes), method, runs=1, steps=1, out=tmp_path)
+
+    assert (tmp_path / "config.toml").read_text().startswith("# Only the script")
+    with pytest.raises(ValueError, match=f"{name}.*Run that script again"):
+        vt.run(tmp_path / "config.toml")
+
+
+def test_a_family_takes_its_sources_discount_and_a_list_of_tasks():
+    tasks = [{"goal": 1}, {"goal": 1, "slip": 0.0}]
+    family = vt.Family(Corridor, tasks, pushers())
+
+    results = vt.run(family, Always, runs=8, steps=3)
+
+    np.testing.assert_allclose(results.scores(), 0.9**2)
+    assert {len(run["task"]) for run in results.runs} == {1, 2}
+    assert family.tasks_to_solve(2, 0) == tasks
 
 
 def test_a_folder_is_never_resumed_as_another_experiment(family, tmp_path):
@@ -229,7 +255,7 @@ def test_files_of_others_are_never_overwritten(family, tmp_path, name):
         ({"sources": "rooms"}, {}, "spaces of the sources"),
         ({"sources_per_run": 3}, {}, "only 2 sources"),
         ({"tasks": {"gaol": 1}}, {}, "Cannot make Corridor.*gaol"),
-        ({"env": "CartPol-v1"}, {}, "CartPole"),
+        ({"env": "CartPol-v1"}, {}, "CartPole.*module:Name-v0"),
         ({"env": "Pendulum-v1", "tasks": {}}, {}, "must be Discrete"),
         ({"sources": None, "training": {"stpes": 5}}, {}, "Did you mean 'steps'"),
         ({"sources": None, "training": {"steps": 5, "lr": -1}}, {}, "lr"),

@@ -5,9 +5,10 @@ from functools import partial
 import gymnasium as gym
 import pytest
 from pandas.testing import assert_frame_equal
-from study_toys import Corridor, die_once
+from study_toys import Corridor, Dice, die_once, interrupt_the_parent
 
 import pyro_vt as vt
+from pyro_vt.core.storage import load_state
 from pyro_vt.experiments.workers import in_parallel
 
 OPTIONS = {"methods": "ft", "runs": 6, "chunk_runs": 2, "explore_steps": 10}
@@ -29,6 +30,17 @@ def test_local_workers_equal_one_and_survive_a_kill(family, tmp_path, monkeypatc
     family = dataclasses.replace(family, env="OnlyHere-v0")
 
     assert_only_the_killed_chunk_ran_twice(family, tmp_path, workers=2)
+
+
+def test_ctrl_c_lets_local_workers_save_every_step(family, tmp_path):
+    callback = partial(interrupt_the_parent, tmp_path)
+
+    with pytest.raises(KeyboardInterrupt):
+        vt.run(family, Dice, runs=2, chunk_runs=1, steps=10**6, workers=2, callback=callback, out=tmp_path)
+
+    for run in range(2):
+        state = load_state(tmp_path / "chunks" / f"0-{run}.checkpoint", "chunk checkpoint")
+        assert state["loop"]["history"]["steps"] == int((tmp_path / f"step-{run}").read_text())
 
 
 def test_a_dask_cluster_equals_one_worker_and_survives_a_kill(family, tmp_path):

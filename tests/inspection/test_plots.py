@@ -78,6 +78,19 @@ def test_any_two_dimensions_with_the_rest_held():
         plots.value_map(agent, (0, 3))
 
 
+def test_a_dicts_entries_go_by_their_names():
+    unit = gym.spaces.Box(0, 1, ())
+    agent = linear_agent(gym.spaces.Dict({"stock": unit, "clock": unit}), [[1, 10], [-1, -1]])
+
+    ax = plots.value_map(agent, ("stock", "clock"), cells=3)
+
+    centres, values = cells(ax)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("stock", "clock")
+    np.testing.assert_allclose(values, 10 * centres[..., 0] + centres[..., 1], rtol=1e-5)
+    with pytest.raises(ValueError, match="Did you mean 'stock'"):
+        plots.value_map(agent, ("stok", 0))
+
+
 def test_a_discrete_observation_is_a_strip():
     agent = linear_agent(gym.spaces.Discrete(3, start=5), [[1, 2, 3], [0, 4, 0]])
 
@@ -113,6 +126,11 @@ def test_a_rollout_has_a_frame_for_each_step_and_leaves_the_agents_world_alone(a
     assert len(film.frames) == 5
     assert Image.open(io.BytesIO(shown)).size == Image.open(tmp_path / "film.gif").size == (400, 400)
     assert agent.env.unwrapped.state == state
+
+
+def test_a_rollout_needs_an_environment_that_draws(agent):
+    with pytest.raises(ValueError, match="draws no frames"):
+        plots.rollout(agent, gym.Env())
 
 
 def test_one_runs_curve_is_the_running_mean(problem):

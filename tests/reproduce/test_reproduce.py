@@ -98,8 +98,27 @@ def test_maml_is_drawn_by_gradient_step_beside_a_borrowed_curve(tmp_path):
     assert compare.by_gradient_step(results).set_index("step")["mean"][1] == pytest.approx(sum(second) / 2)
 
 
+def test_throughput_runs_go_to_the_workers_once(tmp_path, monkeypatch):
+    calls = []
+
+    def in_turn(work, jobs, workers, scheduler):
+        calls.append((len(jobs), workers))
+        return (work(*job) for job in reversed(jobs))
+
+    options = {"runs": 1, "assignments": ["steps=1000"]}
+    (alone,) = reproduce("throughput-small", out=tmp_path / "alone", **options).values()
+    monkeypatch.setattr("pyro_vt.reproduce.figures.in_parallel", in_turn)
+    for _ in range(2):
+        (table,) = reproduce("throughput-small", out=tmp_path, workers=3, **options).values()
+
+    assert calls == [(4, 3), (0, 3)]
+    pd.testing.assert_frame_equal(table, alone)
+
+
 def test_a_mistake_in_any_figure_stops_all_before_they_start(tmp_path):
     (tmp_path / "bad.toml").write_text('family = "cartpole"\nmethods = ["gtv"]\n')
     with pytest.raises(ValueError, match="gvt"):
         reproduce(["2c", str(tmp_path / "bad.toml")], out=tmp_path / "out")
+    with pytest.raises(ValueError, match=r"'theory'.*'steps'"):
+        reproduce(["2c", "theory"], out=tmp_path / "out", assignments=["steps=5"])
     assert not (tmp_path / "out").exists()

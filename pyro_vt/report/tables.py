@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from itertools import permutations
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from pyro_vt.core.spaces import Array
+from pyro_vt.experiments.results import Results
 from pyro_vt.inspection import markup
-
-if TYPE_CHECKING:
-    from pyro_vt.experiments.results import Results
 
 RESAMPLES = 2_000
 COLUMNS = ["estimate", "low", "high"]
@@ -52,7 +49,7 @@ def _with_interval(estimate: float, low: float, high: float, form: str = ".3f") 
     return f"{estimate:{form}}" + ("" if np.isnan(low) else f" [{low:{form}}, {high:{form}}]")
 
 
-def score_table(results: "Results") -> str:
+def score_table(results: Results) -> str:
     """Tabulate each method's scores in HTML."""
     middle = interquartile_means(results.scores())
     rows = [
@@ -72,8 +69,20 @@ def score_table(results: "Results") -> str:
     )
 
 
-def improvement_table(results: "Results") -> str:
+def improvement_table(results: Results) -> str:
     """Tabulate `improvements` in HTML, a row and a column for each method."""
     found, methods = improvements(results.scores()), results.methods
     cells = {pair: _with_interval(row.estimate, row.low, row.high, ".2f") for pair, row in found.iterrows()}
     return markup.table(["", *methods], [[a, *(cells.get((a, b), "") for b in methods)] for a in methods])
+
+
+def results_html(results: Results) -> str:
+    """Give the scores with their intervals, and the paired comparisons."""
+    parts = [score_table(results)]
+    if len(results.methods) > 1:
+        parts += [
+            markup.element("p", "How often the row beats the column on the same task:"),
+            improvement_table(results),
+        ]
+    title = f"{results.config['runs']} runs of {results.config['steps']:,} steps, with 95% intervals"
+    return markup.card(title, *parts)

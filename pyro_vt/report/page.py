@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tomli_w
@@ -15,22 +15,20 @@ from matplotlib.figure import Figure
 
 from pyro_vt import plots
 from pyro_vt.core.storage import PathLike, atomic
+from pyro_vt.experiments.results import Results
 from pyro_vt.inspection import markup
-from pyro_vt.inspection.comparison import improvement_table, score_table
 from pyro_vt.inspection.markup import element
 from pyro_vt.inspection.wording import movement_finding, residuals_finding
 from pyro_vt.plots.style import PALETTE, as_text, axes
-
-if TYPE_CHECKING:
-    from pyro_vt.experiments.results import Results
+from pyro_vt.report.tables import improvement_table, score_table
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-def write_report(results: "Results", path: PathLike) -> Path:
+def write_report(results: Results, path: PathLike) -> Path:
     """Write the page atomically, and return its path."""
     title = f"Transfer on {results.config['family']['name']}"
-    style = resources.files(__package__).joinpath("report.css").read_text(encoding="utf-8")
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
@@ -59,7 +57,7 @@ def _wide(table: str) -> str:
     return f'<div class="wide">{table}</div>'
 
 
-def _comparison(results: "Results") -> Iterator[str]:
+def _comparison(results: Results) -> Iterator[str]:
     config = results.config
     yield element(
         "p",
@@ -78,9 +76,8 @@ def _comparison(results: "Results") -> Iterator[str]:
     yield element(
         "p",
         f"A run's score gives each step its episode's {results.measure.replace('_', ' ')}, and averages. "
-        "The interquartile "
-        "mean leaves out the best and worst quarters of the runs. Brackets hold 95% intervals: by the "
-        "bootstrap for it, and by Student's t for the means.",
+        "The interquartile mean leaves out the best and worst quarters of the runs. Brackets hold 95% "
+        "intervals: by the bootstrap for it, and by Student's t for the means.",
     )
     yield _wide(score_table(results))
     yield _picture(partial(_scores, results), "Each run's score.", (9, 0.9 + 0.35 * len(results.methods)))
@@ -94,7 +91,7 @@ def _comparison(results: "Results") -> Iterator[str]:
         yield _wide(improvement_table(results))
 
 
-def _scores(results: "Results", ax: Axes) -> None:
+def _scores(results: Results, ax: Axes) -> None:
     scores = results.scores()
     for index, method in enumerate(scores):
         heights = index + np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1]
@@ -105,7 +102,7 @@ def _scores(results: "Results", ax: Axes) -> None:
     ax.set(xlabel="Score", ylim=(scores.shape[1] - 0.5, -0.5))
 
 
-def _diagnostics(results: "Results") -> Iterator[str]:
+def _diagnostics(results: Results) -> Iterator[str]:
     yield element("h2", "Diagnostics")
     if results.diagnostics.empty:
         yield element("p", "None of these methods keeps a posterior.")
@@ -136,6 +133,6 @@ def _diagnostics(results: "Results") -> Iterator[str]:
         yield "</div>"
 
 
-def _configuration(results: "Results") -> Iterator[str]:
+def _configuration(results: Results) -> Iterator[str]:
     yield element("h2", "Configuration")
     yield f"<details><summary>config.toml</summary>{element('pre', tomli_w.dumps(results.config))}</details>"

@@ -1,0 +1,1 @@
+"""An experiment's results in HTML, for a notebook or as a page."""
