@@ -1,6 +1,7 @@
 """The sections that time learning."""
 
 import statistics
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -194,25 +195,29 @@ def sizes() -> None:
                 row(f"`{method}`, {text}", figures[method], figures.get(rival))
 
 
-def _long(method: str, steps: int, **settings: Any) -> None:
-    with started(ours(builtin("rooms"), method, **settings)) as turn, started(sb3(builtin("rooms"))) as rival:
-        for part in range(3):
-            pieces = [(turn(steps // 30)[0], rival(20)[0]) for _ in range(10)]
-            means = [
-                x[-1]._replace(seconds=statistics.mean(y.seconds for y in x))
-                for x in zip(*pieces, strict=True)
-            ]
-            row(f"`{method}`, steps {part * steps // 3:,} to {(part + 1) * steps // 3:,}", *means)
-
-
 def long() -> None:
     """Time per step as the steps add up."""
     heading("One long run in Rooms, per step, beside Stable-Baselines3 as a gauge of the load")
-    _long("fvt", 30_000)
-    _long("1-mgvt", 6_000)
+    task = builtin("rooms")
+    for method, steps in {"fvt": 30_000, "1-mgvt": 6_000}.items():
+        _in_thirds(method, (ours(task, method), steps), (sb3(task), 600))
 
 
 def million() -> None:
     """A million steps of one run."""
     heading("A million steps in Rooms, with an update every tenth, per step")
-    _long("ddqn", 1_020_000, train_every=10)
+    _in_thirds("ddqn", (ours(builtin("rooms"), "ddqn", train_every=10), 1_020_000))
+
+
+def _in_thirds(method: str, *entrants: tuple[Entrant, int]) -> None:
+    """Let entrants take their numbers of steps in 30 turns, and print a row for each third of the first's."""
+    steps = entrants[0][1]
+    with ExitStack() as stack:
+        turns = [partial(stack.enter_context(started(entrant)), total // 30) for entrant, total in entrants]
+        for part in range(3):
+            pieces = [[turn()[0] for turn in turns] for _ in range(10)]
+            means = [
+                x[-1]._replace(seconds=statistics.mean(y.seconds for y in x))
+                for x in zip(*pieces, strict=True)
+            ]
+            row(f"`{method}`, steps {part * steps // 3:,} to {(part + 1) * steps // 3:,}", *means)

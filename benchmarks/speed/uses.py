@@ -100,12 +100,11 @@ def commands() -> None:
         folder = Path(name)
         _log().to_csv(folder / "log.csv", index=False)
         one = ["--workers", 1]
-        columns = ["--episode", "episode", "--terminated", "terminated"]
         lines = {
             "run rooms --method fvt --runs 20 --steps 500": ["--out", folder / "run", *one],
             "report": [folder / "run"],
             "sources cartpole --count 20 --steps 1000": ["--out", folder / "sources", *one],
-            "fit cartpole": [folder / "log.csv", "--out", folder / "agent", *columns],
+            "fit cartpole": [folder / "log.csv", "--out", folder / "agent", "--obs", "a,b,c,d"],
             "reproduce 2c --runs 2 --set steps=100": ["--out", folder / "figure", *one],
         }
         for text, rest in lines.items():
