@@ -45,7 +45,10 @@ class Agent(BaseAgent):
         **settings: Any,
     ) -> None:
         if sources is not None and not isinstance(sources, Sources):
-            raise TypeError(f"sources must be a vt.Sources, got {type(sources).__name__}.")
+            raise TypeError(
+                f"The second argument must be a vt.Sources, got {sources!r:.80}. Read files with "
+                "Sources.load or Sources.from_sb3, and select with a list, as in sources[[0]]."
+            )
         if gamma is None:
             gamma = 0.99 if sources is None or sources.gamma is None else sources.gamma
         method = default_method(settings) if method is None else method

@@ -1,10 +1,8 @@
 """One run of any learner, with no ``runs`` axis in sight."""
 
 import logging
-import operator
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import gymnasium as gym
@@ -12,17 +10,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyro_vt.agents.checkpoint import Checkpoint
-from pyro_vt.agents.code import with_code, without_code
+from pyro_vt.agents.code import with_code
+from pyro_vt.agents.identity import identity, later_loop
 from pyro_vt.agents.methods import Method
 from pyro_vt.core.history import History
 from pyro_vt.core.learner import BatchLearner, Setup, Steps
 from pyro_vt.core.loop import LONGEST_EVALUATION, Loop, evaluate
 from pyro_vt.core.monitor import Board, goes_on, reports
 from pyro_vt.core.seeds import Seed
+from pyro_vt.core.settings import whole
 from pyro_vt.core.signals import Held
 from pyro_vt.core.spaces import Array, Spaces
-from pyro_vt.core.storage import PathLike, State, load_state, reading, save_state
-from pyro_vt.core.world import checked_step, described, require_choice, stack_steps
+from pyro_vt.core.storage import PathLike, load_state, reading, save_state
+from pyro_vt.core.world import checked_step, require_choice, stack_steps
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,9 +67,7 @@ class BaseAgent:
         self.spaces = Spaces.of(env)
         self.sources = sources
         self.method = method
-        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else operator.index(seed)
-        if self.seed < 0:
-            raise ValueError(f"seed must not be negative, got {seed}.")
+        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else whole(seed, "seed", 0)
         self.gamma = gamma
         self._seed_given = seed is not None
         self._envs = [] if isinstance(env, Spaces) else [env]
@@ -166,7 +164,10 @@ class BaseAgent:
         Logged transitions are not the agent's own steps, so `history` does not count them.
         """
         if not hasattr(log, "steps"):
-            raise TypeError(f"fit takes vt.Transitions.from_frame(...), got a {type(log).__name__}.")
+            raise TypeError(
+                f"fit takes what vt.Transitions.from_frame or from_file returns, got a {type(log).__name__}."
+            )
+        self._require_idle("Calling fit")
         steps = log.steps(self.spaces)
         with Held(), self.learner.threads():
             self.learner.fit(steps)
@@ -197,14 +198,21 @@ class BaseAgent:
         """
         self._require_idle("Calling learn")
         if self.env is None:
-            raise ValueError("This agent has no environment. Drive it with act and observe, or give it one.")
-        if operator.index(steps) < 0:
-            raise ValueError(f"steps must not be negative, got {steps}.")
+            raise ValueError(
+                "This agent has no environment. Drive it with act and observe, or set agent.env."
+            )
+        steps = whole(steps, "steps", 0)
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be one function of a dictionary, got {callback!r:.80}.")
         if checkpoint is None and checkpoint_every is not None:
             raise ValueError("checkpoint_every needs a file: pass checkpoint=path too.")
         file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_every)
         if file is not None:
-            self._catch_up(file)
+            any_seed = not self._seed_given and not self.history.steps
+            if (later := later_loop(self, file.path, any_seed=any_seed)) is not None:
+                self._paid += later.history.steps - self.history.steps
+                self.seed, self.learner, self._loop = later.learner.setup.seeds[0].seed, later.learner, later
+                logger.warning("Continuing from step %d, which %s holds.", self.history.steps, file.path)
             steps, self._paid = max(steps - self._paid, 0), max(self._paid - steps, 0)
             self.save(file.path)  # A path that cannot be written is found before any step is paid for.
         with Held(termination=file is not None) as signals, ExitStack() as stack:
@@ -229,23 +237,6 @@ class BaseAgent:
                     self.save(file.path)
         return self.history
 
-    def _catch_up(self, file: Checkpoint) -> None:
-        """Become the agent in a checkpoint, if that is this one at a later step."""
-        identity = self._identity()
-        any_seed = not self._seed_given and not self.history.steps
-        if any_seed:
-            del identity["seed"]
-        if (state := file.ahead_of(self.kind, identity, self.history.steps)) is None:
-            return
-        with reading(file.path, self.kind):
-            setup = replace(self.learner.setup, seeds=[Seed(state["seed"])])
-            learner = Method.named(self.method).create(setup, self.learner.settings)
-            loop = Loop(learner, self.history.method, self.history.window)
-            loop.load_state_dict(state["loop"])
-        self._paid += loop.history.steps - self.history.steps
-        self.seed, self.learner, self._loop = state["seed"], learner, loop
-        logger.warning("Continuing from step %d, which %s holds.", self.history.steps, file.path)
-
     def predict(self, obs: Any, allowed: ArrayLike | None = None) -> Any:
         """Return the greedy action, or an array of them for observations with leading axes."""
         packed = self.spaces.pack_many(obs)
@@ -263,8 +254,7 @@ class BaseAgent:
     ) -> "pd.DataFrame":
         """Run the greedy policy on another environment, one row per episode. The agent is unchanged."""
         self.spaces.require_match(Spaces.of(env), "the evaluation environment")
-        if operator.index(episodes) < 1 or operator.index(max_steps) < 1:
-            raise ValueError(f"episodes and max_steps must be at least 1, got {episodes} and {max_steps}.")
+        episodes, max_steps = whole(episodes, "episodes"), whole(max_steps, "max_steps")
         if self.env is not None and env.unwrapped is self.env.unwrapped:
             self._require_idle("Evaluating on the agent's own environment")
             self._loop.world.forget()
@@ -275,19 +265,7 @@ class BaseAgent:
         if self._learning:
             self._loop.world.pause()
         with Held():
-            save_state(path, self.kind, self._identity() | {"loop": self._loop.state_dict()})
-
-    def _identity(self) -> State:
-        """Describe what the agent was built from."""
-        return {
-            "method": without_code(self.method),
-            "seed": self.seed,
-            "gamma": self.gamma,
-            "spaces": self.spaces.state_dict(),
-            "settings": without_code(self.settings),
-            "sources": None if self.sources is None else self.sources.state_dict(),
-            "environment": None if self.env is None else described(self.env),
-        }
+            save_state(path, self.kind, identity(self) | {"loop": self._loop.state_dict()})
 
     @classmethod
     def load(
@@ -310,11 +288,10 @@ class BaseAgent:
         state = load_state(path, cls.kind)
         with reading(path, cls.kind):
             sources = None if state["sources"] is None else cls._load_sources(state["sources"], code)
-            identity = {name: state[name] for name in ("seed", "gamma")}
             settings = with_code({"method": state["method"], **state["settings"]}, code)
             # Features are scaled by the saved bounds, whatever those of `env` are.
             spaces = Spaces.from_state(state["spaces"])
-            agent = cls(spaces, sources=sources, device=device, **identity, **settings)
+            agent = cls(spaces, sources, seed=state["seed"], gamma=state["gamma"], device=device, **settings)
             agent._loop.load_state_dict(state["loop"])
         agent.env = env
         return agent

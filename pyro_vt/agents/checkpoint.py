@@ -1,21 +1,17 @@
-"""The file that `learn` keeps up to date, and from which the same script continues."""
+"""When a checkpoint is due."""
 
-import json
-import operator
 import time
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from pyro_vt.core.storage import PathLike, State, checksum, load_state, reading
+from pyro_vt.core.settings import whole
+from pyro_vt.core.storage import PathLike
 
 SECONDS_BETWEEN = 30.0
 """How often a checkpoint is written, unless a number of steps is given."""
 
 
 class Checkpoint:
-    """Knows when a checkpoint is due, and whose an existing one is.
+    """A file to keep up to date, and how often.
 
     Args:
         path: The file.
@@ -23,9 +19,8 @@ class Checkpoint:
     """
 
     def __init__(self, path: PathLike, every: int | None) -> None:
-        if every is not None and operator.index(every) < 1:
-            raise ValueError(f"checkpoint_every must be at least 1, got {every}.")
-        self.path, self.every = Path(path), every
+        self.path = Path(path)
+        self.every = None if every is None else whole(every, "checkpoint_every")
         self._written = time.monotonic()
 
     def due(self, step: int) -> bool:
@@ -35,34 +30,3 @@ class Checkpoint:
         if late := time.monotonic() - self._written >= SECONDS_BETWEEN:
             self._written = time.monotonic()
         return late
-
-    def ahead_of(self, kind: str, identity: State, steps: int) -> State | None:
-        """Return the stored agent if it has taken more than `steps` steps. Refuse any other agent's file.
-
-        Args:
-            kind: The kind of agent.
-            identity: The entries that the file must share with the agent.
-            steps: The steps that the agent has taken.
-        """
-        if not self.path.exists():
-            return None
-        state = load_state(self.path, kind)
-        with reading(self.path, kind):
-            ahead = state["loop"]["history"]["steps"] > steps
-            # A loaded agent may go on in another environment, but a script must not adopt another task's.
-            names = [name for name in identity if ahead or name != "environment"]
-            differing = [name for name in names if _text(state[name]) != _text(identity[name])]
-        if differing:
-            raise ValueError(
-                f"{self.path} holds another agent (differing in {', '.join(differing)}). "
-                "Choose another checkpoint, or delete that one."
-            )
-        return state if ahead else None
-
-
-def _text(value: Any) -> str:
-    def plain(leaf: Any) -> Any:
-        array = np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
-        return checksum("", {"": array}) if array.ndim else array.item()
-
-    return json.dumps(value, default=plain, sort_keys=True)

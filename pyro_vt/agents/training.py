@@ -1,7 +1,7 @@
 """Solving source tasks, many at once."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 from pyro_vt.agents.methods import Method
+from pyro_vt.core.environments import plain_keywords, time_limit
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.loop import Loop, evaluate
 from pyro_vt.core.seeds import Seed
+from pyro_vt.core.settings import whole
 from pyro_vt.core.spaces import Spaces
-from pyro_vt.core.world import plain_keywords, time_limit
 from pyro_vt.learners.td import TDLearner
 from pyro_vt.models import MLP
+from pyro_vt.sources.arguments import chosen_names
 from pyro_vt.sources.sources import Source, Sources
 
 UNLIMITED_EVALUATION = 1_000
@@ -24,7 +26,7 @@ UNLIMITED_EVALUATION = 1_000
 
 
 def train(
-    envs: Sequence[gym.Env[Any, Any]],
+    envs: gym.Env[Any, Any] | Iterable[gym.Env[Any, Any]],
     steps: int,
     *,
     method: str = "ddqn",
@@ -63,35 +65,37 @@ def train(
         progress: Called with the number of steps taken since its last call.
         **settings: Any setting of the method. Exploration lasts 30% of `steps` by default.
     """
-    if not envs or steps < 1 or evaluations < 1 or eval_episodes < 1:
-        raise ValueError("Training needs at least one environment, step, evaluation and evaluation episode.")
+    envs = list(envs) if isinstance(envs, Iterable) else [envs]
+    runs = range(first_run, first_run + len(envs))
+    names = chosen_names(names, [f"source-{run}" for run in runs])
+    steps, evaluations = whole(steps, "steps"), whole(evaluations, "evaluations")
+    eval_episodes = whole(eval_episodes, "eval_episodes")
     if not 0 <= anneal <= 1:
         raise ValueError(f"anneal is a share of the steps, from 0 to 1, got {anneal}.")
-    for what, given in {"names": names, "tasks": tasks, "eval_envs": eval_envs}.items():
+    for what, given in {"tasks": tasks, "eval_envs": eval_envs}.items():
         if given is not None and len(given) != len(envs):
             raise ValueError(f"There are {len(envs)} environments but {len(given)} {what}.")
     spaces = Spaces.of(envs[0])
     for index, env in enumerate(envs):
         spaces.require_match(Spaces.of(env), f"environment {index}")
-    runs = range(first_run, first_run + len(envs))
     setup = Setup(spaces, [Seed(seed, run) for run in runs], [None] * len(envs), gamma, envs, device)
     learner = Method.named(method).build(setup, {"explore_steps": max(steps * 3 // 10, 1), **settings})
     if not isinstance(learner, TDLearner) or not isinstance(learner.q, MLP):
         raise ValueError(f'Sources are trained by "ddqn" or "nt", not {method!r}.')
     learner.start_from(learner.q.initial(torch.Generator().manual_seed(Seed(seed).integer("initial"))))
 
-    eval_envs = eval_envs or copy.deepcopy(envs)
+    try:
+        eval_envs = eval_envs or copy.deepcopy(envs)
+    except TypeError as error:
+        raise ValueError(f"The environments cannot be copied ({error}). Pass others as eval_envs.") from None
     horizon = time_limit(eval_envs[0]) or UNLIMITED_EVALUATION
 
     def scores(episodes: int) -> Any:
         returns = evaluate(learner, eval_envs, episodes, max_steps=horizon).discounted_return
         return returns.to_numpy().reshape(len(envs), episodes)
 
-    loop, best, best_scores = (
-        Loop(learner, method),
-        learner.weights.detach().clone(),
-        np.full(len(envs), -np.inf),
-    )
+    loop = Loop(learner, method)
+    best, best_scores = learner.weights.detach().clone(), np.full(len(envs), -np.inf)
     for start, stop in pairwise(np.unique(np.linspace(0, steps, evaluations + 1).astype(int)).tolist()):
         if anneal:
             learner.adam.lr = learner.settings.lr * min((1 - (start + stop) / (2 * steps)) / anneal, 1.0)
@@ -103,7 +107,6 @@ def train(
     # The episodes that chose a checkpoint flatter it, so the recorded score comes from others.
     learner.start_from(best)
     final = scores(2 * eval_episodes)[:, eval_episodes:].mean(-1).tolist()
-    names = names or [f"source-{run}" for run in runs]
     tasks = tasks or [plain_keywords(env) for env in envs]
     members = [
         Source(name, learner.q, weights.clone(), task, score, origin=f"seed {seed}")

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -187,28 +188,14 @@ class Separately(BatchLearner):
         super().__init__(setup, learners[0].settings)
         self.learners = learners
 
-    def _each(self, verb: str, obs: Array, allowed: Array | None) -> Array:
-        return np.concatenate(
-            [
-                getattr(learner, verb)(obs[run, None], None if allowed is None else allowed[run, None])
-                for run, learner in enumerate(self.learners)
-            ]
-        )
-
     def act(self, obs: Array, allowed: Array | None) -> Array:
-        return self._each("act", obs, allowed)
+        return _by_run([learner.act for learner in self.learners], obs, allowed)
 
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
-        return self._each("greedy", obs, allowed)
+        return _by_run([learner.greedy for learner in self.learners], obs, allowed)
 
     def policy(self) -> Policy:
-        each = [learner.policy() for learner in self.learners]
-        return lambda obs, allowed, starting: np.concatenate(
-            [
-                own(obs[run, None], None if allowed is None else allowed[run, None], starting[run, None])
-                for run, own in enumerate(each)
-            ]
-        )
+        return partial(_by_run, [learner.policy() for learner in self.learners])
 
     def observe(self, steps: Steps) -> None:
         for run, learner in enumerate(self.learners):
@@ -235,3 +222,10 @@ class Separately(BatchLearner):
     def load_state_dict(self, state: State) -> None:
         for learner, own in zip(self.learners, state["runs"], strict=True):
             learner.load_state_dict(own)
+
+
+def _by_run(functions: Sequence[Callable[..., Array]], *arrays: Array | None) -> Array:
+    """Call each run's function on that run's part of the arrays, and join the answers."""
+    return np.concatenate(
+        [f(*(None if x is None else x[run, None] for x in arrays)) for run, f in enumerate(functions)]
+    )

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import numbers
 import pkgutil
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -17,7 +18,6 @@ class Settings(pydantic.BaseModel):
         frozen=True,
         allow_inf_nan=False,
         arbitrary_types_allowed=True,
-        use_attribute_docstrings=False,
         defer_build=True,
     )
 
@@ -40,13 +40,22 @@ class Settings(pydantic.BaseModel):
 
 
 def require_known(name: str, known: Iterable[str], what: str) -> None:
-    """Raise unless `name` is among `known`, suggesting the nearest one."""
+    """Raise unless `name` is among `known`, suggesting one that is near."""
     names = sorted(known)
     if name in names:
         return
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
-    advice = f"Did you mean {nearest[0]!r}? Known: {', '.join(names)}." if names else "There are none."
-    raise ValueError(f"Unknown {what} {name!r}. {advice}")
+    lower = {str(one).lower(): one for one in names}
+    nearest = difflib.get_close_matches(str(name).lower(), lower, n=1)
+    guess = f"Did you mean {lower[nearest[0]]!r}? " if nearest else ""
+    listing = f"Known: {', '.join(names)}." if names else "There are none."
+    raise ValueError(f"Unknown {what} {name!r}. {guess}{listing}")
+
+
+def whole(value: Any, name: str, least: int = 1) -> int:
+    """Return a count as an `int`. It may be written as a float, such as ``1e4``."""
+    if not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r:.80}.")
+    return int(value)  # type: ignore[call-overload]
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -1,10 +1,5 @@
-"""Observation and action spaces, and the flat form in which learners see observations.
+"""A task's spaces, and the checks on what is said to come from them."""
 
-A *packed* observation is a fresh float64 vector with one entry per number in the raw observation.
-A categorical value takes one entry there; `Spaces.encode` widens it to one-hot for networks.
-"""
-
-import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -13,24 +8,26 @@ import numpy as np
 from gymnasium import spaces as gs
 from numpy.typing import ArrayLike, NDArray
 
+from pyro_vt.core import packing
+from pyro_vt.core.descriptions import build, describe, without_bounds
+from pyro_vt.core.environments import layers
+
 Array = NDArray[Any]
 
 LARGEST = 1e30
 """Learners add numbers up in float32, so a larger one is as bad as an infinite one."""
 
-_SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of them"
-
 
 class Spaces:
-    """What an agent must know of a task before it acts.
+    """What an agent must know of a task before it acts. `Spaces.of` reads it from an environment.
 
     Args:
         observation_space: Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of them.
         action_space: Discrete, with any start.
 
     Attributes:
-        size: Length of a packed observation.
-        inputs: Length of an encoded observation.
+        size: Length of a packed observation, which is flat and has one entry for each raw number.
+        inputs: Length of an encoded observation, in which categories are one-hot.
         actions: Number of actions.
         low: Lower bounds of an encoded observation, shape ``(inputs,)``; may be infinite.
         high: Upper bounds, likewise.
@@ -47,8 +44,8 @@ class Spaces:
         self.action_space = action_space
         self.actions = int(action_space.n)
         self.first_action = int(action_space.start)
-        self._layout = _describe(observation_space)
-        self._low, self._high, self._categorical = _entries(observation_space)
+        self._description = describe(observation_space)
+        self._low, self._high, self._categorical = packing.entries(observation_space)
         self._whole = np.flatnonzero(self._categorical)
         self._first, self._last = self._low[self._whole], self._high[self._whole]
         widths = np.where(self._categorical, self._high - self._low + 1, 1).astype(int)
@@ -70,7 +67,10 @@ class Spaces:
                 f"{env.action_space}). Pass one environment from gymnasium.make; vt.run does many runs."
             )
         if not isinstance(env, gym.Env):
-            raise TypeError(f"Expected a Gymnasium environment or vt.Spaces, got {env!r}.")
+            raise TypeError(
+                f"Expected a Gymnasium environment or vt.Spaces, got {env!r:.80}. "
+                "Make the environment first, with gymnasium.make or by calling its class."
+            )
         if any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env)):
             raise ValueError(f"{env} resets itself, which joins episodes. Remove the Autoreset wrapper.")
         return cls(env.observation_space, env.action_space)
@@ -79,6 +79,11 @@ class Spaces:
     def entries(self) -> tuple[Array, Array, Array]:
         """Each packed entry's least value, greatest value, and whether it is categorical."""
         return self._low, self._high, self._categorical
+
+    @property
+    def labels(self) -> list[str]:
+        """A name for each packed entry, such as ``stock`` or ``angle[1]`` in a Dict and ``[0]`` in a Box."""
+        return packing.labels(self.observation_space)
 
     def pack(self, obs: Any) -> Array:
         """Check and copy one raw observation, giving shape ``(size,)``."""
@@ -95,9 +100,11 @@ class Spaces:
 
     def _pack(self, obs: Any) -> Array:
         try:
-            return _pack(self.observation_space, obs)
+            return packing.pack(self.observation_space, obs)
         except (TypeError, ValueError, KeyError, IndexError) as error:
-            raise ValueError(f"The observation does not fit {self.observation_space}: {error}") from None
+            paired = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
+            cause = "it looks like the pair (obs, info) that reset returns" if paired else error
+            raise ValueError(f"The observation does not fit {self.observation_space}: {cause}.") from None
 
     def check(self, packed: Array) -> Array:
         """Return packed observations, or raise if one is not finite or names no category."""
@@ -111,7 +118,7 @@ class Spaces:
 
     def unpack(self, packed: Array) -> Any:
         """Rebuild one raw observation."""
-        return _unpack(self.observation_space, packed)[0]
+        return packing.unpack(self.observation_space, packed)[0]
 
     def encode(self, packed: Array) -> Array:
         """Turn packed observations into float32 network inputs, shape ``(..., inputs)``."""
@@ -141,116 +148,22 @@ class Spaces:
 
     def require_match(self, other: "Spaces", what: str) -> None:
         """Raise unless `other`, which belongs to `what`, has this layout. Bounds may differ."""
-        if self.action_space.n != other.action_space.n or self.first_action != other.first_action:
-            remedy = "Renumber the actions with a gymnasium.ActionWrapper"
-        elif _without_bounds(self._layout) != _without_bounds(other._layout):
-            remedy = "Convert the observations with gymnasium.wrappers.TransformObservation"
-        else:
-            return
-        raise ValueError(f"The spaces of {what} are {other}, but {self} is needed. {remedy}.")
+        remedies = []
+        if without_bounds(self._description) != without_bounds(other._description):
+            remedies.append("Convert the observations with gymnasium.wrappers.TransformObservation.")
+        if (self.actions, self.first_action) != (other.actions, other.first_action):
+            remedies.append("Renumber the actions with a gymnasium.ActionWrapper.")
+        if remedies:
+            raise ValueError(f"The spaces of {what} are {other}, but {self} is needed. {' '.join(remedies)}")
 
     def state_dict(self) -> dict[str, Any]:
         """Describe the spaces, with the order of any Dict's keys."""
-        return {"observation": self._layout, "action": _describe(self.action_space)}
+        return {"observation": self._description, "action": describe(self.action_space)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """Rebuild spaces from `state_dict`."""
-        return cls(_build(state["observation"]), _build(state["action"]))
+        return cls(build(state["observation"]), build(state["action"]))
 
     def __repr__(self) -> str:
         return f"Spaces({self.observation_space}, {self.action_space})"
-
-
-def layers(env: gym.Env[Any, Any]) -> list[gym.Env[Any, Any]]:
-    """List an environment's wrappers from the outside in, then the environment itself."""
-    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
-
-
-def _parts(space: gym.Space[Any]) -> dict[Any, gym.Space[Any]] | None:
-    if isinstance(space, gs.Tuple):
-        return dict(enumerate(space.spaces))
-    return space.spaces if isinstance(space, gs.Dict) else None
-
-
-def _entries(space: gym.Space[Any]) -> tuple[Array, Array, Array]:
-    """Return each packed entry's least value, greatest value, and whether it is categorical."""
-    if (parts := _parts(space)) is not None:
-        low, high, categorical = map(np.concatenate, zip(*map(_entries, parts.values()), strict=True))
-        return low, high, categorical
-    if isinstance(space, gs.Discrete | gs.MultiDiscrete):
-        first = np.ravel(space.start).astype(float)
-        count = np.ravel(space.n if isinstance(space, gs.Discrete) else space.nvec)
-        return first, first + count - 1, np.ones(first.size, bool)
-    box = gs.flatten_space(space)
-    assert isinstance(box, gs.Box)
-    return box.low.astype(float), box.high.astype(float), np.zeros(box.shape, bool)
-
-
-def _pack(space: gym.Space[Any], obs: Any) -> Array:
-    shape = space.shape
-    if shape is None:
-        parts = _parts(space) or {}
-        if len(obs) != len(parts):
-            raise ValueError(f"expected {len(parts)} parts, got {len(obs)}")
-        return np.concatenate([_pack(part, obs[key]) for key, part in parts.items()], axis=-1)
-    values = np.array(obs, dtype=float)
-    leading = values.ndim - len(shape)
-    if leading < 0 or values.shape[leading:] != shape:
-        raise ValueError(f"its shape is {values.shape}")
-    return values if len(shape) == 1 else values.reshape(*values.shape[:leading], math.prod(shape))
-
-
-def _unpack(space: gym.Space[Any], packed: Array) -> tuple[Any, Array]:
-    """Return the value at the front of `packed`, and the rest."""
-    if space.shape is None:
-        values = {}
-        for key, part in (_parts(space) or {}).items():
-            values[key], packed = _unpack(part, packed)
-        return tuple(values.values()) if isinstance(space, gs.Tuple) else values, packed
-    if isinstance(space, gs.Discrete):
-        return int(packed[0]), packed[1:]
-    size = math.prod(space.shape)
-    return packed[:size].astype(space.dtype).reshape(space.shape), packed[size:]
-
-
-def _describe(space: gym.Space[Any]) -> dict[str, Any]:
-    match space:
-        case gs.Box():
-            bounds = {"low": space.low, "high": space.high}
-            return {"kind": "Box", "shape": list(space.shape), "bounds": bounds}
-        case gs.Discrete():
-            return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
-        case gs.MultiDiscrete():
-            return {"kind": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
-        case gs.MultiBinary():
-            return {"kind": "MultiBinary", "shape": list(space.shape)}
-        case gs.Tuple():
-            return {"kind": "Tuple", "parts": [_describe(part) for part in space.spaces]}
-        case gs.Dict():
-            return {"kind": "Dict", "keys": list(space), "parts": list(map(_describe, space.values()))}
-    raise ValueError(
-        f"Observations must be {_SUPPORTED}, got {space}. "
-        "Convert them with gymnasium.wrappers.TransformObservation."
-    )
-
-
-def _without_bounds(layout: Mapping[str, Any]) -> dict[str, Any]:
-    return {**layout, "bounds": None, "parts": [_without_bounds(part) for part in layout.get("parts", [])]}
-
-
-def _build(layout: Mapping[str, Any]) -> gym.Space[Any]:
-    parts = [_build(part) for part in layout.get("parts", [])]
-    match layout["kind"]:
-        case "Box":
-            low, high = layout["bounds"]["low"], layout["bounds"]["high"]
-            return gs.Box(low, high, dtype=low.dtype)
-        case "Discrete":
-            return gs.Discrete(layout["n"], start=layout["start"])
-        case "MultiDiscrete":
-            return gs.MultiDiscrete(layout["nvec"], start=layout["start"])
-        case "MultiBinary":
-            return gs.MultiBinary(layout["shape"])
-        case "Tuple":
-            return gs.Tuple(parts)
-    return gs.Dict(list(zip(layout["keys"], parts, strict=True)))

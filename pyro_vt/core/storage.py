@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,11 @@ State = dict[str, Any]
 PathLike = str | os.PathLike[str]
 
 _ARRAY = "$array"
+_READERS: dict[str | None, str] = {
+    "pyro-vt sources": ", which Sources.load reads",
+    "pyro-vt agent": ", which Agent.load reads. Sources.from_agents makes a source of it",
+    "pyro-vt hierarchical agent": ", which HierarchicalAgent.load reads",
+}
 
 
 @contextmanager
@@ -74,15 +80,17 @@ def checksum(text: str, arrays: Mapping[str, Array]) -> str:
 
 def load_state(path: PathLike, kind: str) -> State:
     """Read what `save_state` wrote; tensors come back as NumPy arrays."""
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name the {kind} file itself.")
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no {kind} file at {path}.")
     with reading(path, kind), safetensors.safe_open(os.fspath(path), "numpy") as file:
         header = file.metadata() or {}
         if (found := header.get("format")) != f"pyro-vt {kind}":
-            raise ValueError(f"it holds {found or 'tensors from another program'}")
+            raise ValueError(f"it holds {found or 'tensors from another program'}{_READERS.get(found, '')}")
         require_version(int(header["version"]))
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if "crc32" in header and header["crc32"] != checksum(header["state"], arrays):
+        if header["crc32"] != checksum(header["state"], arrays):
             raise ValueError("it is damaged (its checksum does not match)")
         return dict(
             json.loads(header["state"], object_hook=lambda x: arrays[x[_ARRAY]] if _ARRAY in x else x)
@@ -95,7 +103,10 @@ def reading(path: PathLike, kind: str) -> Iterator[None]:
     try:
         yield
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
-        raise _unreadable(path, kind, f"it is truncated, damaged or in another format ({error})") from None
+        cause = f"it is truncated, damaged or in another format ({error})"
+        if zipfile.is_zipfile(path):
+            cause = "it is in another format, a zip archive. Sources.from_sb3 reads Stable-Baselines3's"
+        raise _unreadable(path, kind, cause) from None
     except ValueError as error:
         raise _unreadable(path, kind, str(error)) from None
     except (LookupError, TypeError, AttributeError, RuntimeError, AssertionError, ArithmeticError) as error:

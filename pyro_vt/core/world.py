@@ -1,6 +1,5 @@
 """The runs' environments, stepped together, with everything they return checked and copied."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pyro_vt.core.environments import position
 from pyro_vt.core.learner import NO_ACTION, Steps
 from pyro_vt.core.seeds import Seed
-from pyro_vt.core.spaces import LARGEST, Array, Spaces, layers
+from pyro_vt.core.spaces import LARGEST, Array, Spaces
 from pyro_vt.core.storage import State
 
-LONGEST_MARKED = 1_024
-"""Longer arrays and lists among an environment's attributes do not count toward its position."""
+_FLAGS = (False, True, None)
 
 
 def checked_step(
@@ -35,6 +34,10 @@ def checked_step(
         raise ValueError(f"The reward is {reward}, but must be finite and within {LARGEST}.")
     if not 0 < duration < math.inf:
         raise ValueError(f"The duration must be positive and finite, got {duration}.")
+    if terminated not in _FLAGS or truncated not in _FLAGS:
+        raise ValueError(
+            f"terminated and truncated must be true or false, got {terminated!r:.80} and {truncated!r:.80}."
+        )
     # Where no action follows, none need be legal.
     ended = terminated or (truncated and not np.any(next_allowed))
     mask = None if next_allowed is None or ended else spaces.mask(next_allowed)
@@ -61,29 +64,6 @@ def _stack_masks(spaces: Spaces, masks: Sequence[Array | None]) -> Array | None:
         if mask is not None:
             return np.array([np.ones(spaces.actions, bool) if one is None else one for one in masks])
     return None
-
-
-def time_limit(env: gym.Env[Any, Any]) -> int | None:
-    """Return the most steps that an episode can last, if a TimeLimit wrapper sets that."""
-    limits = [x._max_episode_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit)]
-    return min(limits, default=None)
-
-
-def plain_keywords(env: gym.Env[Any, Any]) -> dict[str, Any]:
-    """Return the numbers, strings and lists of them that `gymnasium.make` was given."""
-    keywords = env.spec.kwargs if env.spec else {}
-    return {k: np.asarray(v).tolist() for k, v in keywords.items() if _is_plain(v) and k != "render_mode"}
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(isinstance(item, str | int | float) for item in value)
-    return isinstance(value, str | int | float | np.number)
-
-
-def described(env: gym.Env[Any, Any]) -> dict[str, Any]:
-    """Say which task an environment is, as far as its registration or its class tells."""
-    return {"name": env.spec.id if env.spec else type(env.unwrapped).__name__, "task": plain_keywords(env)}
 
 
 class World:
@@ -140,7 +120,7 @@ class World:
 
     def pause(self) -> None:
         """Note where each environment stands, for `resume`."""
-        self._marks = [_mark(env) for env in self.envs]
+        self._marks = [position(env) for env in self.envs]
 
     def forget(self) -> None:
         """Note that no environment stands where `obs` says, so that `resume` drops their episodes."""
@@ -149,7 +129,7 @@ class World:
     def resume(self) -> None:
         """Drop the episode of each environment that no longer stands where `pause` left it."""
         for run, env in enumerate(self.envs):
-            if self._marks[run : run + 1] != [_mark(env)]:
+            if self._marks[run : run + 1] != [position(env)]:
                 self.obs[run] = None
 
     def state_dict(self) -> State:
@@ -162,25 +142,3 @@ class World:
         self._marks = state["marks"]
         if any(obs is not None and self.spaces.check(obs).shape != (self.spaces.size,) for obs in self.obs):
             raise ValueError("its last observation does not fit its spaces")
-
-
-def _mark(env: gym.Env[Any, Any]) -> str:
-    """Digest an environment's position: its random generator, its count of steps and its numeric attributes.
-
-    One that was never seeded makes itself a generator here, so it matches only itself and its copies.
-    """
-    generator = env.unwrapped.np_random.bit_generator.state
-    elapsed = [x._elapsed_steps for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit)]
-    reset = [x.has_reset for x in layers(env) if isinstance(x, gym.wrappers.OrderEnforcing)]
-    numbers = sorted((name, x) for name, value in vars(env.unwrapped).items() if (x := _numbers(value)))
-    return hashlib.sha256(repr((generator, elapsed, reset, numbers)).encode()).hexdigest()[:16]
-
-
-def _numbers(value: Any) -> list[float]:
-    """List the numbers that a value directly holds."""
-    if isinstance(value, np.ndarray):
-        value = value.ravel().tolist() if value.size <= LONGEST_MARKED else ()
-    items = value if isinstance(value, list | tuple) and len(value) <= LONGEST_MARKED else [value]
-    return [
-        x.item() if isinstance(x, np.generic) else x for x in items if isinstance(x, int | float | np.number)
-    ]

@@ -8,21 +8,18 @@ import torch
 from gymnasium import spaces as gs
 from torch import Tensor
 
+from pyro_vt.core.packing import entries, parts_of
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.models import Layout
 
 
 def layout_of(space: gym.Space[Any]) -> Layout:
     """Describe the structure of a space's observations."""
-    if isinstance(space, gs.Dict | gs.Tuple):
-        keys = tuple(space.keys()) if isinstance(space, gs.Dict) else ()
-        return Layout(
-            parts=tuple(map(layout_of, space.values() if isinstance(space, gs.Dict) else space)), keys=keys
-        )
-    categories: tuple[range, ...] = ()
-    if isinstance(space, gs.Discrete | gs.MultiDiscrete):
-        counts = np.ravel(space.n if isinstance(space, gs.Discrete) else space.nvec)
-        categories = tuple(map(range, np.ravel(space.start), np.ravel(space.start) + counts))
+    if parts := parts_of(space):
+        keys = tuple(parts) if isinstance(space, gs.Dict) else ()
+        return Layout(parts=tuple(map(layout_of, parts.values())), keys=keys)
+    low, high, categorical = entries(space)
+    categories = tuple(map(range, low[categorical].astype(int), high[categorical].astype(int) + 1))
     return Layout(tuple(map(int, space.shape or ())), categories)
 
 

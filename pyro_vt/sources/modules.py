@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.models import ACTIVATIONS, MLP, Features, Layout, ModuleQ
+from pyro_vt.sources.arguments import Modules, chosen_names, module_list
 from pyro_vt.sources.layouts import layout_of, probes
-from pyro_vt.sources.sources import Modules, Source, Sources, chosen_names, module_list
+from pyro_vt.sources.sources import Source, Sources
 
 PROBE_SCALES = (None, 1e-2, 1.0, 1e2, 1e4)
 """A module counts as a plain network only if it acts like one within the bounds and far outside them."""
@@ -72,7 +73,8 @@ def _wrapped(name: str, module: nn.Module, spaces: Spaces) -> ModuleQ:
     raise ValueError(
         f"Module {name!r} must map n observations from {spaces.observation_space}, as they are or flattened "
         f"to (n, {spaces.inputs}), to one tensor (n, {spaces.actions}), but: "
-        f"{'; flattened: '.join(map(str, faults))}. Wrap it in a module that converts its input and output."
+        f"{'; flattened: '.join(map(str, faults))}. Wrap it in a module that converts its input and output, "
+        "or of a Stable-Baselines3 DQN pass model.q_net."
     ) from faults[0]
 
 

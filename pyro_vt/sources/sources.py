@@ -1,5 +1,6 @@
 """Sets of solved tasks."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,20 +9,19 @@ from typing import TYPE_CHECKING, Any, overload
 import gymnasium as gym
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyro_vt import families
 from pyro_vt.core.settings import require_known
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import PathLike, State, load_state, reading, save_state
 from pyro_vt.models import MissingModuleError, QFunction, rebuild
+from pyro_vt.sources.arguments import Modules, chosen_names, module_list
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from pyro_vt.agents.agent import Agent
-
-Modules = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Source:
 
     name: str
     q: QFunction
-    weights: Tensor
+    weights: Tensor = field(repr=False)
     task: Mapping[str, Any] = field(default_factory=dict)
     score: float | None = None
     origin: str | None = None
@@ -85,7 +85,7 @@ class Sources:
         return cls.load(families.FOLDER / f"{name}.safetensors")
 
     @staticmethod
-    def train(envs: Sequence[gym.Env[Any, Any]], steps: int, **options: Any) -> "Sources":
+    def train(envs: gym.Env[Any, Any] | Iterable[gym.Env[Any, Any]], steps: int, **options: Any) -> "Sources":
         """Solve each environment here; see `pyro_vt.agents.training.train` for the options."""
         from pyro_vt.agents.training import train
 
@@ -126,6 +126,12 @@ class Sources:
         for one in sets[1:]:
             sets[0].spaces.require_match(one.spaces, f"source {one.names[0]!r}")
         gammas, homes = {one.gamma for one in sets} - {None}, {one.family for one in sets}
+        if len(gammas) > 1:
+            warnings.warn(
+                "The sources were trained with different discounts, so the set records none. "
+                "Give the agent or the family a gamma.",
+                stacklevel=3,
+            )
         gamma, family = (values.pop() if len(values) == 1 else None for values in (gammas, homes))
         return cls([member for one in sets for member in one], sets[0].spaces, gamma, family)  # type: ignore[arg-type]
 
@@ -149,7 +155,8 @@ class Sources:
     @property
     def weights(self) -> Tensor:
         """The members' weights, shape ``(sources, size)``."""
-        return torch.stack([member.weights for member in self]).view(-1, self.architecture.size)
+        size = self.architecture.size
+        return torch.stack([member.weights for member in self]).view(-1, size)
 
     def q_values(self, obs: Any) -> "np.ndarray[Any, Any]":
         """Return each member's action values for raw observations, shape ``(sources, ..., actions)``."""
@@ -166,11 +173,11 @@ class Sources:
         return self[np.random.default_rng(seed).choice(len(self), count, replace=False).tolist()]
 
     def table(self) -> "pd.DataFrame":
-        """List the members with their sizes, scores and tasks."""
+        """List the members with their sizes and, where known, their scores and tasks."""
         import pandas as pd
 
         rows = [{"weights": member.q.size, "score": member.score, **member.task} for member in self]
-        return pd.DataFrame(rows, index=pd.Index(self.names, name="source"))
+        return pd.DataFrame(rows, index=pd.Index(self.names, name="source")).dropna(axis=1, how="all")
 
     def __len__(self) -> int:
         return len(self._members)
@@ -203,7 +210,7 @@ class Sources:
     @classmethod
     def load(cls, path: PathLike, *, modules: Modules = ()) -> "Sources":
         """Read a set from `save`. Any module of yours but a plain network is needed again in `modules`."""
-        state, modules = load_state(path, "sources"), module_list(modules)
+        state, modules = load_state(path, "sources"), module_list(modules)  # Its errors are not the file's.
         with reading(path, "sources"):
             return cls.from_state(state, modules)
 
@@ -250,28 +257,3 @@ def _require_fit(source: Source, spaces: Spaces) -> None:
         shape = None
     if shape != (1, spaces.actions):
         raise ValueError(f"Source {source.name!r} does not fit {spaces}.")
-
-
-def chosen_names(given: Sequence[str] | None, defaults: Sequence[str]) -> Sequence[str]:
-    """Return one name for each new source."""
-    if not defaults:
-        raise ValueError("A set of sources needs at least one member.")
-    if given is not None and (isinstance(given, str) or len(given) != len(defaults)):
-        raise ValueError(
-            f"names must be a list with one for each of the {len(defaults)} sources, got {given!r}."
-        )
-    return [str(name) for name in given or defaults]
-
-
-def module_list(modules: Modules) -> list[nn.Module]:
-    """Accept one module, several, or a mapping to them."""
-    if isinstance(modules, Mapping):
-        modules = modules.values()
-    several = isinstance(modules, nn.ModuleList) or (
-        isinstance(modules, Iterable) and not isinstance(modules, nn.Module)
-    )
-    found: list[Any] = list(modules) if several else [modules]  # type: ignore[arg-type]
-    for module in found:
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"Expected instances of torch.nn.Module, got {module!r:.80}.")
-    return found

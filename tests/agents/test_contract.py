@@ -1,6 +1,7 @@
 """What holds for every method in the table."""
 
 import random
+import threading
 
 import numpy as np
 import pyro
@@ -15,7 +16,6 @@ from agent_toys import (
     WITH_VALUES,
     Watched,
     agent_of,
-    class_of,
     digest,
     env_for,
     optimal_values,
@@ -147,6 +147,37 @@ def test_a_callback_cannot_disturb_the_episode():
     assert agent.history.steps == 3
 
 
+def test_counts_may_be_whole_floats_and_bad_arguments_cost_no_step(tmp_path):
+    env = Watched(env_for("ddqn"))
+    agent = agent_of("ddqn", env)
+
+    for steps in (-1, 2.5, np.inf, "10"):
+        with pytest.raises(ValueError, match="steps must be a whole number"):
+            agent.learn(steps)
+    with pytest.raises(TypeError, match="one function"):
+        agent.learn(1, callback=[print])
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        agent.learn(1, checkpoint=tmp_path)
+
+    assert agent.learn(1e1).steps == len(env.taken) == 10
+
+
+def test_only_a_near_name_is_suggested():
+    with pytest.raises(ValueError, match="Did you mean 'replay_size'"):
+        agent_of("ddqn", replaysize=100)
+    with pytest.raises(ValueError, match=r"'buffer_size'\. Known"):
+        agent_of("ddqn", buffer_size=100)
+
+
+def test_one_environment_is_enough_to_train_on_and_one_that_cannot_be_copied_is_named():
+    env = env_for("ddqn")
+    assert vt.Sources.train(env, 1e1, evaluations=1).names == ["source-0"]
+
+    env.unwrapped.lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"cannot be copied.*eval_envs"):
+        vt.Sources.train(env, 10)
+
+
 def test_an_agent_without_a_seed_says_which_one_it_drew():
     first = agent_of("fvt", seed=None)
     again = agent_of("fvt", seed=first.seed)
@@ -155,4 +186,4 @@ def test_an_agent_without_a_seed_says_which_one_it_drew():
     again.learn(10)
 
     assert digest(first) == digest(again)
-    assert class_of("fvt")(first.env, first.sources).seed != first.seed
+    assert vt.Agent(first.env, first.sources).seed != first.seed

@@ -221,6 +221,21 @@ def test_a_dict_with_its_keys_in_another_order_is_not_mistaken_for_the_sources()
 
 
 @pytest.mark.parametrize(
+    ("obs", "cause"),
+    [
+        ({"z": [0, 0]}, r"the keys \['z', 'a'\], got \['z'\]"),
+        ({"z": [0, 0], "a": (3.0,)}, r"a\[0\] must have shape \(1,\), got \(\)"),
+        ((VIEWS["dict"][1](0), {}), "that reset returns"),
+    ],
+)
+def test_an_observation_that_does_not_fit_is_told_where(obs, cause):
+    agent = vt.Agent(vt.Spaces(VIEWS["dict"][0], gs.Discrete(2)), method="ddqn")
+
+    with pytest.raises(ValueError, match=cause):
+        agent.predict(obs)
+
+
+@pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: gym.make("Pendulum-v1"), "must be Discrete, got Box.*ActionWrapper"),

@@ -75,7 +75,7 @@ def flip_last_byte(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),
         (flip_last_byte, "checksum"),
         (lambda path: path.write_bytes(pickle.dumps({"weights": [1.0]})), "another format"),
-        (lambda path: torch.save(torch.ones(3), path), "another format"),
+        (lambda path: torch.save(torch.ones(3), path), "a zip archive.*from_sb3"),
         (lambda path: safetensors.numpy.save_file({"x": np.ones(1)}, path), "another program"),
         (lambda path: save_state(path, "chunk", {}), "holds pyro-vt chunk"),
         (lambda path: with_header(path, version=str(FORMAT_VERSION + 1), crc32="?"), "newer.*upgrade"),

@@ -69,6 +69,7 @@ def test_a_faulty_transition_changes_nothing(method):
         *({"action": bad} for bad in (2, -1, 0.5, np.nan, None)),
         *({"duration": bad} for bad in (0, np.nan)),
         *({"next_allowed": bad} for bad in ([0, 0], [1], [1, np.nan])),
+        *({name: bad} for name in ("terminated", "truncated") for bad in ({"info": 1}, "False")),
         {"obs": obs[1:]},
     ]
 

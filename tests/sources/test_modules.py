@@ -171,6 +171,13 @@ def test_an_agent_takes_its_module_again_and_notices_changed_code(tmp_path):
     np.testing.assert_array_equal(loaded.q_values(np.ones(4)).mean, agent.q_values(np.ones(4)).mean)
 
 
+def test_joining_sets_with_different_discounts_warns():
+    first, second = (vt.Sources.from_modules(nn.Linear(4, 2), VECTORS, gamma=x) for x in (0.9, 0.95))
+
+    with pytest.warns(UserWarning, match="different discounts"):
+        assert (first + second).gamma is None
+
+
 @pytest.mark.parametrize(
     ("module", "message"),
     [

@@ -51,8 +51,7 @@ def their_values(model, observations):
 
 
 def our_values(sources, observations):
-    packed = np.stack([sources.spaces.pack(obs) for obs in observations])
-    return sources[0].q(sources[0].weights, torch.as_tensor(sources.spaces.encode(packed)))
+    return torch.as_tensor(np.stack([sources.q_values(obs)[0] for obs in observations]))
 
 
 def rewritten(path, out, compression=zipfile.ZIP_STORED, **changes):
@@ -113,6 +112,17 @@ def test_names_discount_and_differing_architectures(archive, tmp_path):
     assert (sources.gamma, sources[1].q.hidden) == (0.99, (5,))
     with pytest.raises(ValueError, match="The spaces of the archive are"):
         vt.Sources.from_sb3(archive, gym.make("Acrobot-v1"))
+
+
+def test_a_folder_or_a_pattern_stands_for_its_archives(archive, tmp_path):
+    for name in "ba":
+        rewritten(archive, tmp_path / f"{name}.zip")
+
+    assert vt.Sources.from_sb3(tmp_path).names == vt.Sources.from_sb3(f"{tmp_path}/*.zip").names == ["a", "b"]
+    with pytest.raises(FileNotFoundError, match=r"c\*"):
+        vt.Sources.from_sb3(tmp_path / "c*")
+    with pytest.raises(TypeError, match=r"model\.save"):
+        vt.Sources.from_sb3(dqn("CartPole-v1"))
 
 
 def test_reading_imports_no_stable_baselines(archive):
@@ -208,14 +218,23 @@ def keyed_pole():
     )
 
 
-@pytest.mark.parametrize("make", ["CartPole-v1", "Acrobot-v1", unbounded_car, keyed_pole])
+def mixed():
+    return Noise(
+        gs.Dict(count=gs.Box(50, 90, (2,), np.int64), heat=gs.Box(0, 9, (1,), float), mode=gs.Discrete(3))
+    )
+
+
+@pytest.mark.filterwarnings("error:.*these statistics")
+@pytest.mark.parametrize("make", ["CartPole-v1", "Acrobot-v1", unbounded_car, keyed_pole, mixed])
 def test_normalised_training_is_noticed_and_its_statistics_applied(make, tmp_path):
-    policy = "MultiInputPolicy" if make is keyed_pole else "MlpPolicy"
-    envs = VecNormalize(make_vec_env(make, seed=0), clip_obs=3.0)
+    policy = "MultiInputPolicy" if make in (keyed_pole, mixed) else "MlpPolicy"
+    envs = VecNormalize(
+        make_vec_env(make, seed=0), clip_obs=3.0, norm_obs_keys=["count", "heat"] if make is mixed else None
+    )
     model, raw = dqn(envs, policy).learn(400), dqn(make_vec_env(make, seed=0), policy).learn(400)
     path = saved(model, tmp_path / "a.zip")
-    envs.observation_space.seed(0)
-    observations = [envs.observation_space.sample() for _ in range(4)]
+    envs.venv.observation_space.seed(0)
+    observations = [envs.venv.observation_space.sample() for _ in range(4)]
 
     with pytest.raises(ValueError, match=r"normalised observations.*normalisation="):
         vt.Sources.from_sb3(path)
@@ -224,11 +243,25 @@ def test_normalised_training_is_noticed_and_its_statistics_applied(make, tmp_pat
     expected = envs.unnormalize_reward(their_values(model, map(envs.normalize_obs, observations)).numpy())
     np.testing.assert_allclose(our_values(sources, observations), expected, rtol=1e-4, atol=1e-5)
     assert len(vt.Sources.from_sb3(path, normalisation=False)) == 1
+    if make != "Acrobot-v1":  # Its sines and cosines are nearly normalised as they are.
+        with pytest.warns(UserWarning, match=r"raw\.zip seems not to have been trained with"):
+            vt.Sources.from_sb3(tmp_path / "raw.zip", normalisation=envs)
 
 
-def test_statistics_beside_an_archive_are_noticed_and_never_opened(archive, tmp_path):
-    path = rewritten(archive, tmp_path / "rl_model_500_steps.zip")
-    statistics = tmp_path / "rl_model_vecnormalize_500_steps.pkl"
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("rl_model_500_steps", "rl_model_vecnormalize_500_steps"),
+        ("pole", "pole/vecnormalize"),
+        ("pole", "VecNormalize-pole"),
+        ("pole", "vec_normalize"),
+    ],
+)
+def test_statistics_beside_an_archive_are_noticed_and_never_opened(model, name, archive, tmp_path):
+    path, statistics = rewritten(archive, tmp_path / f"{model}.zip"), tmp_path / f"{name}.pkl"
+    statistics.parent.mkdir(exist_ok=True)
+    (tmp_path / f"{model}_2_vecnormalize.pkl").touch()
+    assert len(vt.Sources.from_sb3(path)) == 1
     statistics.touch()
 
     with pytest.raises(ValueError, match="lies beside it"):

@@ -10,10 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-
-from pyro_vt.core.spaces import Array
 
 LARGEST_MEMBER = 512 * 2**20
 """Bytes that one member may hold once expanded."""
@@ -58,24 +55,14 @@ class Archive:
         except pickle.UnpicklingError:
             raise ValueError(f"its {name} holds objects other than tensors, which are never loaded") from None
 
-    def floats(self, name: str, rows: int, columns: int) -> Array | None:
-        """Lift the numbers of a pickled attribute out of its bytes; None unless they are so many floats.
-
-        The attribute is an array with `rows` rows, or a dictionary of them, which are put side by side.
-        """
+    def buffers(self, name: str) -> list[bytes]:
+        """Lift the bytes of its arrays out of a pickled attribute, without loading it."""
         try:
             operations = list(pickletools.genops(base64.b64decode(self.data[name][":serialized:"])))
         except (KeyError, TypeError, ValueError):
-            return None
-        arguments = [argument for _, argument, _ in operations]
-        buffers = [x for x in arguments if isinstance(x, bytes | bytearray) and len(x) > 1]
-        types = {x for x in arguments if x in ("f4", "f8", "i1", "u1", "i4", "i8")}
-        if types not in ({"f4"}, {"f8"}):
-            return None
-        dtype = np.dtype(types.pop())
-        if sum(map(len, buffers)) != rows * columns * dtype.itemsize:
-            return None
-        return np.hstack([np.frombuffer(buffer, dtype).reshape(rows, -1) for buffer in buffers])
+            return []
+        # Before protocol 5, NumPy puts the placeholder b"b" in front of its arrays.
+        return [bytes(x) for _, x, _ in operations if isinstance(x, bytes | bytearray) and x != b"b"]
 
     def _read(self, name: str) -> bytes:
         with zipfile.ZipFile(self.path) as archive:

@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces as gs
@@ -14,7 +12,7 @@ from torch import Tensor
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.models import ACTIVATIONS, MLP, ConvNet, Features, Image
 from pyro_vt.sources.sb3.archive import LARGEST_MEMBER, Archive
-from pyro_vt.sources.sb3.spaces import is_image, read_space
+from pyro_vt.sources.sb3.spaces import is_image, read_space, top_parts
 
 BY_HAND = "Load it with Stable-Baselines3, and pass model.q_net to Sources.from_modules"
 
@@ -70,15 +68,10 @@ def _activation(options: Mapping[str, Any]) -> str:
     return _ACTIVATIONS[name]
 
 
-def _parts(spaces: Spaces) -> dict[str, gym.Space[Any]]:
-    space = spaces.observation_space
-    return dict(space.items()) if isinstance(space, gs.Dict) else {"": space}
-
-
 def _images(arrays: Mapping[str, Tensor], spaces: Spaces, wanted: Spaces | None, scaled: bool) -> list[Image]:
     """Find the parts of the observation that go through convolutions."""
     images, start = [], 0
-    for key, part in _parts(spaces).items():
+    for key, part in top_parts(spaces).items():
         bias = arrays.get(f"features_extractor.{key and f'extractors.{key}.'}linear.0.bias")
         if bias is None and is_image(part):
             raise ValueError(f"it flattens an image. {BY_HAND}")
@@ -89,7 +82,7 @@ def _images(arrays: Mapping[str, Tensor], spaces: Spaces, wanted: Spaces | None,
                     "or last. Pass the environment: Sources.from_sb3(paths, env)"
                 )
             channels, height, width = part.shape or ()
-            last = wanted is not None and _parts(wanted).get(key, part).shape != part.shape
+            last = wanted is not None and top_parts(wanted).get(key, part).shape != part.shape
             divisor = 255.0 if scaled and is_image(part) else 1.0
             images.append(Image(start, channels, height, width, last, divisor, len(bias)))
         start += gs.flatdim(part)
@@ -98,22 +91,10 @@ def _images(arrays: Mapping[str, Tensor], spaces: Spaces, wanted: Spaces | None,
 
 def _transposed(spaces: Spaces, images: list[Image]) -> Spaces:
     """Undo the transposition of images that Stable-Baselines3 applies before it stores the spaces."""
-    parts, start = _parts(spaces), 0
+    parts, start = top_parts(spaces), 0
     for key, part in parts.items():
         for image in images:
             if image.start == start and image.channels_last:
                 parts[key] = gs.Box(0, 255, (image.height, image.width, image.channels), np.uint8)
         start += gs.flatdim(part)
     return Spaces(parts.get("") or gs.Dict(list(parts.items())), spaces.action_space)
-
-
-def with_statistics(q: MLP | ConvNet, features: Features | None) -> MLP | ConvNet:
-    """Put a feature map in front of a plain network."""
-    if features is None:
-        return q
-    if isinstance(q, ConvNet):
-        raise ValueError(
-            f"normalised observations that hold images are not read. {BY_HAND}, "
-            "inside a module that normalises"
-        )
-    return replace(q, features=features)

@@ -1,6 +1,8 @@
 """From archives to a set of sources."""
 
+import glob
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,13 @@ import gymnasium as gym
 
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import PathLike
-from pyro_vt.models import MLP
+from pyro_vt.models import MLP, Standardised
+from pyro_vt.sources.arguments import chosen_names
 from pyro_vt.sources.sb3.archive import DAMAGE, Archive
-from pyro_vt.sources.sb3.network import read_network, with_statistics
-from pyro_vt.sources.sb3.normalisation import sign_of_normalisation, standardiser
-from pyro_vt.sources.sources import Source, Sources, chosen_names
+from pyro_vt.sources.sb3.network import read_network
+from pyro_vt.sources.sb3.normalisation import normalised
+from pyro_vt.sources.sb3.traces import contradicts, sign_of_normalisation
+from pyro_vt.sources.sources import Source, Sources
 
 
 def from_sb3(
@@ -26,21 +30,26 @@ def from_sb3(
     """Read DQN archives.
 
     Args:
-        paths: One or more files from ``model.save``. The ``.zip`` may be left off.
+        paths: One or more files from ``model.save``; the ``.zip`` may be left off. A folder, or a pattern
+            such as ``agents/*.zip``, stands for its archives in alphabetical order.
         env: An environment with their spaces, or those spaces. Only images need it.
         names: A name for each. By default the file's, or its folder's where files share a name.
         normalisation: For models trained under ``VecNormalize``: that wrapper, or a mapping with its
             ``mean`` and ``var`` (and ``clip``, ``epsilon``, ``return_var``). False declares that there
             was none. One value serves all archives, and a list has one for each.
     """
-    files = [_existing(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    several = isinstance(paths, Iterable) and not isinstance(paths, str)
+    files = [file for path in (paths if several else [paths]) for file in _archives(path)]  # type: ignore[union-attr]
     stems = [file.stem for file in files]
     names = chosen_names(
         names, stems if len(set(stems)) == len(stems) else [f"{x.parent.name}/{x.stem}" for x in files]
     )
     each = normalisation if isinstance(normalisation, list | tuple) else [normalisation] * len(files)
     if len(each) != len(files):
-        raise ValueError(f"There are {len(files)} archives but {len(each)} entries in normalisation.")
+        raise ValueError(
+            f"normalisation needs an entry for each of {', '.join(names)}, but has {len(each)}. "
+            "Give None for an archive that was trained without."
+        )
     wanted, sets = None if env is None else Spaces.of(env), []
     for file, name, statistics in zip(files, names, each, strict=True):
         try:
@@ -54,11 +63,17 @@ def from_sb3(
     return Sources.joined(sets)
 
 
-def _existing(path: PathLike) -> Path:
-    for candidate in (Path(path), Path(f"{path}.zip")):
+def _archives(path: Any) -> list[Path]:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"Expected the path of an archive, got {path!r:.80}. Write one with model.save.")
+    path = Path(path).expanduser()
+    for candidate in (path, Path(f"{path}.zip")):
         if candidate.is_file():
-            return candidate
-    raise FileNotFoundError(f"There is no Stable-Baselines3 archive at {path}.")
+            return [candidate]
+    found = path.glob("*.zip") if path.is_dir() else map(Path, glob.glob(str(path)))
+    if not (files := sorted(found)):
+        raise FileNotFoundError(f"There is no Stable-Baselines3 archive at {path}.")
+    return files
 
 
 def _read(file: Path, name: str, wanted: Spaces | None, statistics: Any) -> Sources:
@@ -68,14 +83,21 @@ def _read(file: Path, name: str, wanted: Spaces | None, statistics: Any) -> Sour
         if isinstance(q, MLP) and (sign := sign_of_normalisation(archive, spaces)):
             raise ValueError(
                 f"it seems to have been trained on normalised observations ({sign}), and an archive does not "
-                "hold their statistics. Pass the VecNormalize it was trained with as normalisation=, or "
-                '{"mean": ..., "var": ...}. If there was none, pass normalisation=False'
+                "hold their statistics. Give Sources.from_sb3 the VecNormalize it was trained with as "
+                "normalisation=, or False if there was none. Save that set to use it from a command"
             )
     elif statistics is not False:
-        features, reward_scale = standardiser(statistics, spaces)
-        q = with_statistics(q, features)
-        *_, (actions, width), _ = q.blocks.values()
-        weights[-actions * (width + 1) :] *= reward_scale
+        q, weights = normalised(q, weights, statistics, spaces)
+        if (
+            isinstance(q, MLP)
+            and isinstance(q.features, Standardised)
+            and contradicts(archive, spaces, q.features)
+        ):
+            warnings.warn(
+                f"{file} seems not to have been trained with these statistics. Give normalisation as a list "
+                "with an entry for each archive, and None for one that was trained without.",
+                stacklevel=4,
+            )
     seed = archive.data.get("seed")  # Equal seeds give equal initial weights.
     origin = None if seed is None else f"Stable-Baselines3 seed {seed}"
     return Sources([Source(name, q, weights, origin=origin)], spaces, float(archive.data["gamma"]))

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces as gs
 
-from pyro_vt.core.spaces import Array
+from pyro_vt.core.spaces import Array, Spaces
 
 MOST_INPUTS = 10_000_000
 
@@ -31,6 +31,12 @@ def read_space(entry: Mapping[str, Any]) -> gym.Space[Any]:
         case "Dict":
             return gs.Dict([(key, _part(*rest)) for key, *rest in _ENTRY.findall(entry["spaces"])])
     raise ValueError(f"it has a space of the unknown kind {kind}")
+
+
+def top_parts(spaces: Spaces) -> dict[str, gym.Space[Any]]:
+    """Return the observation's parts by key. Any space but a Dict is one part, with an empty key."""
+    space = spaces.observation_space
+    return dict(space.items()) if isinstance(space, gs.Dict) else {"": space}
 
 
 def is_image(space: gym.Space[Any]) -> bool:
