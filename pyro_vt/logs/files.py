@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
 import pandas as pd
 
 from pyro_vt.core.settings import import_extra
@@ -20,6 +21,7 @@ MOST_CELLS = 10_000_000
 LONGEST_LINE = 2**20
 HEADER_WITHIN = 50
 """The header is among this many first rows."""
+BLOCK_ROWS = 16_384
 
 _SPLIT = "Split it and fit each part, or load it yourself and use Transitions.from_frame."
 
@@ -31,15 +33,18 @@ def read_log(
     path = Path(path)
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", got {decimal!r}.')
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no log file at {path}.")
     _limit(path.stat().st_size, MOST_BYTES, "bytes")
     if path.suffix.lower() in (".parquet", ".pq"):
         return _read_parquet(path, options)
     try:
         with path.open(encoding=encoding, newline="") as file:
             return _read_csv(file, options, decimal)
-    except UnicodeError as error:
+    except UnicodeError:
         raise ValueError(
-            f"It is not text in {encoding} ({error}). Save it as CSV in UTF-8, or give its encoding."
+            f"It is not text in {encoding.removesuffix('-sig')}. Save a workbook as CSV, unpack an archive, "
+            "or give the text's encoding, such as cp1252 or utf-16."
         ) from None
     except LookupError:
         raise ValueError(f"{encoding!r} is not a text encoding.") from None
@@ -50,8 +55,10 @@ def _limit(size: int, most: int, what: str) -> None:
         raise ValueError(f"It has more than the limit of {most:,} {what}. {_SPLIT}")
 
 
-def _wanted(options: Mapping[str, Any], header: Sequence[str]) -> list[int]:
-    return sorted({position(header, name) for name in roles.named(options)})
+def _wanted(
+    options: Mapping[str, Any], header: Sequence[str], parts: Sequence[str] = roles.ROLES
+) -> list[int]:
+    return sorted({position(header, name) for name in roles.named(options, parts)})
 
 
 def _read_parquet(path: Path, options: Mapping[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -104,16 +111,30 @@ def _read_csv(
         raise ValueError("It is empty.")
     start, delimiter = _find_header(top, options)
     records = csv.reader(itertools.chain(top[start:], lines), delimiter=delimiter, skipinitialspace=True)
-    numbers: list[int] = []
-    cells: list[str] = []
     try:
         header = [name.strip() for name in next(records)]
         options = roles.completed(options, header)
-        wanted = _wanted(options, header)
-        width = max(index for index, name in enumerate(header) if name) + 1
-        for number, record in enumerate(records, start + 2):
-            if not "".join(record).strip():
-                continue
+        numeric = [role for role in roles.NUMERIC if role != "action" or "actions" not in options]
+        if "time_format" in options:
+            numeric.remove("time")
+        names = [header[index] for index in _wanted(options, header, numeric)]
+        blocks = _blocks(enumerate(records, start + 2), header, _wanted(options, header), delimiter)
+        return decimals.with_numbers(blocks, names, decimal, delimiter), options
+    except csv.Error as error:
+        raise ValueError(f"It is not valid CSV near line {start + records.line_num}: {error}.") from None
+
+
+def _blocks(
+    records: Iterator[tuple[int, list[str]]], header: list[str], wanted: list[int], delimiter: str
+) -> Iterator[pd.DataFrame]:
+    """Yield the `wanted` columns of numbered records as text, some rows at a time."""
+    width = max(index for index, name in enumerate(header) if name) + 1
+    filled = ((number, record) for number, record in records if "".join(record).strip())
+    rows = 0
+    while True:
+        numbers: list[int] = []
+        cells: list[str] = []
+        for number, record in itertools.islice(filled, min(BLOCK_ROWS, MOST_CELLS // len(wanted) + 1)):
             if len(record) != width and (len(record) < width or "".join(record[width:]).strip()):
                 raise ValueError(
                     f"Row {number} has {len(record)} cells, but the header has {width}. "
@@ -121,17 +142,11 @@ def _read_csv(
                 )
             numbers.append(number)
             cells += [record[index] for index in wanted]
-            _limit(len(cells), MOST_CELLS, "cells")
-    except csv.Error as error:
-        raise ValueError(f"It is not valid CSV near line {start + records.line_num}: {error}.") from None
-    index = pd.Index(numbers)
-    columns = {
-        header[place]: pd.Series(cells[offset :: len(wanted)], index, dtype=str, name=header[place])
-        for offset, place in enumerate(wanted)
-    }
-    numeric = [role for role in roles.NUMERIC if role != "action" or "actions" not in options]
-    if "time_format" in options:
-        numeric.remove("time")
-    names = dict.fromkeys(header[position(header, name)] for name in roles.named(options, numeric))
-    mark = decimal or decimals.decimal_mark([columns[name] for name in names], delimiter)
-    return pd.DataFrame(columns | {name: decimals.parsed(columns[name], mark) for name in names}), options
+        if not numbers:
+            break
+        rows += len(numbers)
+        _limit(rows * len(wanted), MOST_CELLS, "cells")
+        columns = {header[place]: cells[offset :: len(wanted)] for offset, place in enumerate(wanted)}
+        yield pd.DataFrame(columns, pd.Index(np.array(numbers)), dtype=str)
+    if not rows:
+        raise ValueError("The log has no rows.")

@@ -13,7 +13,7 @@ from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.core.storage import PathLike
 from pyro_vt.logs import columns, times
 from pyro_vt.logs.files import read_log
-from pyro_vt.logs.roles import Names, as_list
+from pyro_vt.logs.roles import Names, as_list, space_order
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,6 +25,7 @@ class Transitions:
         used: Which rows are transitions. The last of a chain is none if its successor is unknown.
         rows: The rows' labels.
         roles: The columns that were read, under the keywords of `from_frame`.
+        obs_columns: The column of each number in an observation.
         action_names: If given, logged actions are positions among these and so in the action space.
     """
 
@@ -32,7 +33,8 @@ class Transitions:
     used: Array
     rows: pd.Index
     roles: dict[str, Any]
-    action_names: Sequence[Any] | None = None
+    obs_columns: list[Hashable]
+    action_names: Sequence[Any] | None
 
     @classmethod
     def from_frame(
@@ -58,9 +60,10 @@ class Transitions:
         Args:
             frame: The table, oldest row first. The other arguments name its columns.
             obs: The observation's numbers, in the space's order. A cell may hold an array of them.
+                Columns that are named after a Dict's keys may come in any order.
             action: The action as the environment takes it, or one of `actions`.
             reward: The reward that followed this row's action.
-            next_obs: Where the step ended. By default, the observation of the following row.
+            next_obs: Where the step ended, in the order of `obs`. By default, the following row's.
             episode: A change in it breaks the chain.
             time: A gap in it breaks the chain, and so does a step backward.
             terminated: True where the task was over after this row's action.
@@ -71,11 +74,14 @@ class Transitions:
             max_gap: The longest interval that is no gap, such as ``"20min"``. By default 1.5 medians.
             time_format: The `strftime` format of times as text, where day and month could be confused.
         """
+        if not isinstance(frame, pd.DataFrame):
+            raise TypeError(f"Expected a DataFrame, got {frame!r:.80}. Transitions.from_file reads files.")
         if frame.empty:
             raise ValueError("The log has no rows.")
 
-        def numbers(names: Names) -> Array:
-            return np.hstack([columns.numbers(columns.column(frame, name)) for name in as_list(names)])
+        def numbers(names: Names) -> tuple[Array, list[Hashable]]:
+            each = [(columns.numbers(columns.column(frame, name)), name) for name in as_list(names)]
+            return np.hstack([x for x, _ in each]), [name for x, name in each for _ in range(x.shape[1])]
 
         def number(name: Hashable) -> Array:
             cells = columns.column(frame, name)
@@ -86,7 +92,7 @@ class Transitions:
         def flags(name: Hashable | None) -> Array:
             return np.zeros(len(frame), bool) if name is None else columns.flags(columns.column(frame, name))
 
-        here, paid, ended = numbers(obs), number(reward), flags(terminated)
+        (here, obs_columns), paid, ended = numbers(obs), number(reward), flags(terminated)
         chosen = columns.column(frame, action)
         if actions is None and pd.api.types.is_string_dtype(chosen):
             why = "which is no action's number. If actions have names, list those in actions"
@@ -106,7 +112,7 @@ class Transitions:
         if next_obs is None:
             there, used = np.where(follows[:, None], np.roll(here, -1, 0), here), follows | ended
         else:
-            there, used = numbers(next_obs), np.ones(len(frame), bool)
+            there, used = numbers(next_obs)[0], np.ones(len(frame), bool)
             if there.shape != here.shape:
                 raise ValueError(f"obs has {here.shape[1]} numbers a row, but next_obs has {there.shape[1]}.")
             follows &= (np.float32(there) == np.float32(np.roll(here, -1, 0))).all(-1)
@@ -124,7 +130,7 @@ class Transitions:
         roles |= {"duration": duration, "allowed": allowed}
         logged = Steps(here, taken, paid, there, ended, cut, lasted, next_allowed)
         given = {role: name for role, name in roles.items() if name is not None}
-        return cls(logged, used, frame.index, given, actions)
+        return cls(logged, used, frame.index, given, obs_columns, actions)
 
     @classmethod
     def from_file(
@@ -137,17 +143,14 @@ class Transitions:
             decimal: ``"."`` or ``","``, for a CSV file whose numbers could be read either way.
             encoding: A CSV file's encoding.
             **options: As for `from_frame`. A column named after its keyword, such as ``reward`` or
-                ``time``, need not be given. `obs` is by default all the columns that are left, and
-                `next_obs` their namesakes that start with ``next_``.
+                ``time``, need not be given. Nor need `obs`, if one column is left or all that are left are
+                numbered, as ``x0, x1``. `next_obs` is by default their namesakes that start with ``next_``.
         """
-        guess = ""
         try:
             frame, whole = read_log(path, options, decimal, encoding)
-            if options.get("obs") is None:
-                guess = f" (With no obs given, the observation was taken to be {whole['obs']}.)"
             return cls.from_frame(frame, **whole)
         except ValueError as error:
-            raise ValueError(f"{path}: {error}{guess}") from None
+            raise ValueError(f"{path}: {error}") from None
 
     def steps(self, spaces: Spaces) -> Steps:
         """Check the log against a task's spaces, and return its transitions as learners take them."""
@@ -157,6 +160,8 @@ class Transitions:
                 f"The log has {logged.obs.shape[1]} numbers for each observation, in {self.roles['obs']}, "
                 f"but {spaces.observation_space} has {spaces.size}. Name its columns, in order, in obs."
             )
+        order = space_order(self.obs_columns, spaces.labels)
+        logged = logged._replace(obs=logged.obs.take(order, 1), next_obs=logged.next_obs.take(order, 1))
         masks = None if logged.next_allowed is None else logged.next_allowed.T
         for name, each in {"actions": self.action_names, "allowed": masks}.items():
             if each is not None and len(each) != spaces.actions:
@@ -169,14 +174,13 @@ class Transitions:
         )
         for packed in (logged.obs, logged.next_obs):
             self._check(spaces, packed)
-        if spaces.inputs == spaces.size:
-            outside = ((logged.obs < spaces.low) | (logged.obs > spaces.high)).mean(0) > 0.5
-            if outside.any():
-                warnings.warn(
-                    f"Number {outside.argmax() + 1} of most logged observations is outside the bounds of "
-                    f"{spaces.observation_space}. Check the order and units of {self.roles['obs']}.",
-                    stacklevel=3,
-                )
+        low, high, _ = spaces.entries
+        if (outside := ((logged.obs < low) | (logged.obs > high)).mean(0) > 0.5).any():
+            warnings.warn(
+                f"The column {self.obs_columns[order[outside.argmax()]]!r} is mostly outside the bounds of "
+                f"{spaces.observation_space}. Check the order and units of {self.roles['obs']}.",
+                stacklevel=3,
+            )
         return logged._replace(action=index.astype(np.int64)).take(self.used)
 
     def _check(self, spaces: Spaces, packed: Array, first: int = 0) -> None:

@@ -10,7 +10,7 @@ import pyro_vt as vt
 from pyro_vt.logs import files
 
 CLEAN = """\
-time,temp,load,action,reward
+time,obs_0,obs_1,action,reward
 2024-01-13 00:00,20.5,1200.25,1,-0.125
 2024-01-13 00:15,21.25,980,0,-1.5
 2024-01-13 00:30,19,1000,2,0.5
@@ -68,17 +68,19 @@ def test_a_file_as_people_save_it_gives_the_clean_files_transitions(read, text):
         ("", "empty"),
         (CLEAN.splitlines()[0], "no rows"),
         (CLEAN.replace("reward", "rewards"), "Did you mean 'rewards'"),
-        ("Title\n\n" + CLEAN.replace(",980,", ",,"), "'load' is empty in row 5"),
+        ("Title\n\n" + CLEAN.replace(",980,", ",,"), "'obs_1' is empty in row 5"),
         (CLEAN.replace("21.25", "21,25"), "Row 3 has 6 cells"),
         (CLEAN[:-5], "Row 6 has 3 cells"),
         (GERMAN.replace("18,5", "18.5"), "decimal mark"),
-        (CLEAN.replace("load", "temp"), "2 columns called 'temp'"),
+        (CLEAN.replace("obs_1", "obs_0"), "2 columns called 'obs_0'"),
+        (CLEAN.replace("obs_1", "load"), "which columns make the observation.*obs_0,load"),
+        (CLEAN.replace("action", "mode"), r"'action'\. Known.*--action"),
         (CLEAN + "Total,1,1,1,1\n", "'Total' in row 7"),
         (CLEAN.encode("utf-16"), "encoding"),
         ("x;action;reward\n1,234;0;1\n2;0;1\n", "'1,234' in row 2.*thousands"),
         ("x;action;reward\n1.234;0;1\n2;0;1\n", "'1.234' in row 2.*thousands"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_faults_and_doubts_are_named_with_the_file(read, data, message):
     with pytest.raises(ValueError, match=rf"log\.csv: .*{message}"):
@@ -94,6 +96,23 @@ def test_options_settle_doubts(read):
 
 def test_successor_columns_are_found_by_name(read):
     assert read("x,action,reward,next_x\n1,0,3,7\n") == [[1, 0, 3]]
+
+
+def test_numbered_columns_are_taken_in_the_order_of_their_numbers(read):
+    numbers = [10, 1, 11, *range(2, 10)]
+    header, row = ",".join(f"x{n}" for n in numbers), ",".join(map(str, numbers))
+
+    assert read(f"{header},action,reward\n{row},0,0\n{row},0,0\n") == [[*range(1, 12), 0, 0]]
+
+
+def test_blocks_of_rows_make_no_difference(read, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_ROWS", 2)
+    late = "x;action;reward\n1.234;0;1\n2;0;1\n3;0;1\n4;0;1\n5,5;0;1\n"  # The last row shows the mark.
+
+    assert read(CLEAN) == read(GERMAN) == EXPECTED
+    assert [x for x, *_ in read(late)] == [1234, 2, 3, 4]
+    with pytest.raises(ValueError, match="'obs_1' is empty in row 5"):
+        read(CLEAN.replace("3.5", ""))
 
 
 def test_parquet_equals_csv_and_damage_is_named(read):

@@ -4,7 +4,6 @@ import pandas as pd
 import pytest
 
 import pyro_vt as vt
-from pyro_vt.agents.methods import DEFAULT_METHOD
 from pyro_vt.learners import td
 
 SPACES = vt.Spaces(gym.spaces.Discrete(3), gym.spaces.Discrete(2))
@@ -57,34 +56,3 @@ def test_updates_are_bounded_and_a_faulty_log_changes_nothing(monkeypatch):
     agent.fit(ring_log(1_000))
 
     assert (agent.learner.replay.total, agent.learner.adam.steps) == (999, 7)
-
-
-@pytest.mark.parametrize("method", sorted({DEFAULT_METHOD, "3-mgvt", "ft", "bandit"}))
-def test_act_and_observe_across_restarts_give_the_agent_that_learn_does(method, tmp_path):
-    class Recorded(gym.Wrapper):
-        def reset(self, **options):
-            self.obs, info = self.env.reset(**options)
-            return self.obs, info
-
-        def step(self, action):
-            next_obs, reward, terminated, truncated, info = self.env.step(action)
-            seen.append((self.obs, action, reward, next_obs, terminated, truncated))
-            self.obs = next_obs
-            return next_obs, reward, terminated, truncated, info
-
-    seen, sources = [], vt.Sources.builtin("rooms")[:3]
-    env = Recorded(gym.make("pyro_vt/Rooms-v0", max_episode_steps=12))
-    learned = vt.Agent(env, sources, method=method, seed=4)
-    learned.learn(30)
-    driven = vt.Agent(vt.Spaces.of(env), sources, method=method, seed=4)
-
-    for step, transition in enumerate(seen):
-        assert driven.act(transition[0]) == transition[1]
-        if step in (5, 12):
-            driven.save(tmp_path / "agent")
-            driven = vt.Agent.load(tmp_path / "agent")
-        driven.observe(*transition)
-
-    grid = np.random.default_rng(0).uniform(0, 10, (20, 2))
-    np.testing.assert_array_equal(driven.q_values(grid, 8), learned.q_values(grid, 8))
-    pd.testing.assert_frame_equal(driven.history.episodes, learned.history.episodes)

@@ -108,6 +108,7 @@ def test_names_masks_durations_and_arrays_are_read():
         ({"t": ["2024-01-01", "2024-01-02", "soon", "2024-01-04"]}, {"time": "t"}, "'soon' in row 12"),
         ({"e": [0, 1, 0, 1]}, {"episode": "e"}, "No row"),
         ({}, {"obs": ["x", "r"]}, "2 numbers for each observation"),
+        ({}, {"obs": {"level": "x"}}, "as a list"),
     ],
 )
 def test_faults_are_refused_naming_the_row(columns, options, message):
@@ -118,5 +119,23 @@ def test_faults_are_refused_naming_the_row(columns, options, message):
 def test_observations_are_checked_against_the_space():
     with pytest.raises(ValueError, match=r"row 7: .*outside Discrete\(7\)"):
         steps(frame(9), vt.Spaces(gym.spaces.Discrete(7), SPACES.action_space))
-    with pytest.warns(UserWarning, match="order and units"):
-        steps(frame(9), vt.Spaces(gym.spaces.Box(0, 1, (1,)), SPACES.action_space))
+    mixed = gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Box(0, 1, (1,))])
+    with pytest.warns(UserWarning, match="'x' is mostly outside.*order and units"):
+        steps(frame(9), vt.Spaces(mixed, SPACES.action_space), obs=["a", "x"])
+
+
+def test_columns_named_after_the_keys_of_a_dict_go_to_those_keys():
+    parts = {
+        "stock": gym.spaces.Box(0, 9, (1,)),
+        "pos": gym.spaces.Box(0, 9, (2,)),
+        "day": gym.spaces.Discrete(7),
+    }
+    spaces = vt.Spaces(gym.spaces.Dict(parts), SPACES.action_space)
+    log = frame(2, Stock=[8, 9], pos_0=1, pos_1=2, day=[5, 6])
+
+    found = steps(log, spaces, obs=["Stock", "pos_0", "day", "pos_1"])
+
+    assert spaces.labels == ["day", "pos[0]", "pos[1]", "stock"]
+    assert (found.obs.tolist(), found.next_obs.tolist()) == ([[5, 1, 2, 8]], [[6, 1, 2, 9]])
+    with pytest.raises(ValueError, match="'Stock' is in the place of 'day'"):
+        steps(log, spaces, obs=["Stock", "x", "a", "day"])
