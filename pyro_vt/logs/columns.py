@@ -1,5 +1,6 @@
 """A table's columns as checked arrays. Every refusal names the column and the row."""
 
+import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -13,8 +14,8 @@ _FLAGS = dict.fromkeys(["1", "1.0", "true", "yes"], True) | dict.fromkeys(["0", 
 
 
 def folded(name: object) -> str:
-    """Return the form in which names are compared: no letter case, no surrounding space."""
-    return str(name).strip().casefold()
+    """Return the form in which names are compared: no letter case or outer space, one spelling of accents."""
+    return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
 def position(header: Iterable[Hashable], name: Hashable) -> int:

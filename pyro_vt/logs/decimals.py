@@ -22,7 +22,7 @@ def with_numbers(
     """Join a file's blocks of text, with the columns `names` as numbers.
 
     Without a decimal `mark`, it is that of the first number that can be read only one way. From there on
-    each block is converted as it comes, so that a large file is never held as text.
+    each block is converted as it comes, which is quicker and smaller than holding the text.
     """
     waiting, done = [], []
     for block in blocks:

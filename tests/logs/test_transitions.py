@@ -76,12 +76,17 @@ def test_times_may_be_the_index_and_the_longest_gap_may_be_given():
 
 def test_names_masks_durations_and_arrays_are_read():
     log = frame(
-        3, a=["Off", " high", "off"], v=list(np.eye(3)), d=[1, 2.5, 3], m=["yes", "NO", "true"], one=1
+        3,
+        a=["Off", " e\u0301leve\u0301", "off"],
+        v=list(np.eye(3)),
+        d=[1, 2.5, 3],
+        m=["yes", "NO", "true"],
+        one=1,
     )
     spaces = vt.Spaces(gym.spaces.Box(0, 1, (3,)), SPACES.action_space)
 
     found = steps(
-        log, spaces, obs="V", actions=["off", "low", "high"], duration="d", allowed=["m", "one", "one"]
+        log, spaces, obs="V", actions=["off", "low", "élevé"], duration="d", allowed=["m", "one", "one"]
     )
 
     assert found.action.tolist() == [0, 2]

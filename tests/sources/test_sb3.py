@@ -248,6 +248,13 @@ def test_normalised_training_is_noticed_and_its_statistics_applied(make, tmp_pat
             vt.Sources.from_sb3(tmp_path / "raw.zip", normalisation=envs)
 
 
+def test_foreign_statistics_are_noticed_where_raw_observations_jump_too(tmp_path):
+    path = saved(dqn(Noise(gs.Box(10, 20, (2,)))).learn(4), tmp_path / "a.zip")
+
+    with pytest.warns(UserWarning, match="seems not to have been trained"):
+        vt.Sources.from_sb3(path, normalisation={"mean": [15, 15], "var": [8, 8]})
+
+
 @pytest.mark.parametrize(
     ("model", "name"),
     [

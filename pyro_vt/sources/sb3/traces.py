@@ -28,6 +28,9 @@ UNIT_SIZE = (0.55, 2.0)
 JUMP = 0.25
 """The least difference between the last two observations that is taken for more than one step."""
 
+DRIFT = 3.0
+"""The most standard deviations by which later statistics of the same training may move an observation."""
+
 _STATISTICS = r"(?<![a-z])(?:(?:vec)?norm(?:ali[sz](?:e|er|ation))?|vec|env|stats|statistics)(?![a-z])"
 
 
@@ -56,7 +59,7 @@ def contradicts(archive: Archive, spaces: Spaces, features: Features) -> bool:
     last, original = found
     applied = features(torch.as_tensor(original).float()).numpy()
     with_them, without = (abs(x - last)[:, _in_boxes(spaces)].max(initial=0) for x in (applied, original))
-    return bool(with_them > max(without, JUMP))
+    return bool(with_them > np.clip(without, JUMP, DRIFT))
 
 
 def _statistics_beside(path: Path) -> Path | None:
