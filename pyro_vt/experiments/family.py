@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pyro_vt.sources.sources import Sources
 
 Task = dict[str, Any]
-Tasks = Mapping[str, Any] | Sequence[Task] | Callable[[np.random.Generator], Task] | str
+Tasks = Mapping[str, Any] | list[Task] | Callable[[np.random.Generator], Task] | str
 
 USUAL_GAMMA = 0.99
 _REGISTER = ' If a module of yours registers it, write env = "module:Name-v0".'
@@ -239,7 +239,8 @@ def list_hint(task: Mapping[str, Any]) -> str:
 def _sampler(tasks: Tasks) -> Callable[[np.random.Generator], Task]:
     if isinstance(tasks, str):
         tasks = import_object(tasks)
-    if isinstance(tasks, list | tuple) and tasks:
-        listed = [table(task, "Each of a list of tasks") for task in tasks]
+    if isinstance(tasks, list | tuple):
+        if not (listed := [table(task, "Each of a list of tasks") for task in tasks]):
+            raise ValueError("A list of tasks needs at least one.")
         return lambda rng: listed[rng.integers(len(listed))]
     return tasks if callable(tasks) else TaskDistribution(tasks).sample

@@ -11,6 +11,7 @@ from pyro_vt.agents import checkpoint
 pytestmark = pytest.mark.usefixtures("quick_plots")
 
 OPTIONS = {"runs": 3, "eval_every": 7, "eval_episodes": 1}
+STOCK_GUIDE = {"stock": {"method": "gvt", "guide": "AutoNormal", "draws": 2}}
 
 
 def signal_at(step, number=signal.SIGINT):
@@ -27,7 +28,7 @@ def every_step(monkeypatch):
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
 
 
-@pytest.mark.parametrize("method", ["fvt", "gvt", "3-mgvt", "ddqn", "gpi", "bandit", Dice])
+@pytest.mark.parametrize("method", ["fvt", "gvt", "3-mgvt", STOCK_GUIDE, "ddqn", "gpi", "bandit", Dice])
 def test_an_interrupted_chunk_continues_to_the_same_files(family, tmp_path, method):
     whole = vt.run(family, method, callback=signal_at(None), out=tmp_path / "whole", **OPTIONS)
 
