@@ -15,11 +15,15 @@ if TYPE_CHECKING:
 
 
 def expanded(part: str | os.PathLike[str]) -> list[str]:
-    """Give a built-in set's name as it is, and a file or a pattern as absolute paths."""
+    """Give a built-in set's name as it is, and a file, a pattern or a folder of archives as paths."""
     if part in families.names():
         return [str(part)]
     path = Path(part).expanduser().resolve()
-    return sorted(map(os.path.realpath, [] if path.exists() else glob.glob(str(path)))) or [str(path)]
+    if path.is_dir():
+        found = list(map(str, path.glob("*.zip")))
+    else:
+        found = [] if path.exists() else glob.glob(str(path))
+    return sorted(map(os.path.realpath, found)) or [str(path)]
 
 
 def load_sources(parts: Sequence[Any], spaces: Callable[[], Spaces | None] = lambda: None) -> "Sources":

@@ -309,3 +309,4 @@ def test_sources_come_from_our_files_and_from_archives_by_pattern(tmp_path):
     results = vt.run(config, "ft-greedy", runs=1, steps=3)
 
     assert results.runs[0]["sources"] == ["a", "b", "ours"]
+    assert vt.Family("CartPole-v1", sources=tmp_path).pool.names == ["a", "b"]
