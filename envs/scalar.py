@@ -49,7 +49,7 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
         """Start an episode. A seed fixes its start and all its noise."""
         super().reset(seed=seed)
         self.state = self._start()
-        return self._observe(), {}
+        return np.array(self.observation_at(self.state), self.observation_space.dtype), {}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """Take one action. The time limit is the business of the wrapper that ``gym.make`` adds."""
@@ -62,7 +62,8 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
         if not self.state:
             raise gym.error.ResetNeeded("Call reset() before step().")
         self.state, reward, terminated = self._advance(index)
-        return self._observe(), reward, terminated, False, {}
+        observation = np.array(self.observation_at(self.state), self.observation_space.dtype)
+        return observation, reward, terminated, False, {}
 
     def render(self) -> Any:
         """Return the scene as bytes of shape ``(height, width, 3)``, or ``None`` without a render mode."""
@@ -76,9 +77,6 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
     def observation_at(self, state: State) -> Sequence[float]:
         """Return what the agent sees in `state`."""
         return state
-
-    def _observe(self) -> Observation:
-        return np.array(self.observation_at(self.state), self.observation_space.dtype)
 
     @abstractmethod
     def _start(self) -> State:

@@ -1,6 +1,5 @@
 """An agent that learns the tables of a task graph."""
 
-import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import numpy as np
 from pyro_vt.agents.base import BaseAgent
 from pyro_vt.agents.methods import Method
 from pyro_vt.core.learner import Policy, Steps
-from pyro_vt.core.settings import require_known
+from pyro_vt.core.settings import require_known, whole
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.world import World
 from pyro_vt.hierarchy.graph import TaskGraph
@@ -148,12 +147,10 @@ class HierarchicalAgent(BaseAgent):
 
     def _rollout(self, env: gym.Env[Any, Any], steps: int, policy: Policy) -> Iterator[Steps]:
         self.spaces.require_match(Spaces.of(env), "the evaluation environment")
-        if operator.index(steps) < 1:
-            raise ValueError(f"steps must be at least 1, got {steps}.")
         if self.env is not None and env.unwrapped is self.env.unwrapped:
             raise ValueError("That is the agent's own environment, which this would reset. Make another.")
         world = World([env], self.spaces, self.learner.setup.seeds, "evaluation")
-        for _ in range(steps):
+        for _ in range(whole(steps, "steps")):
             starting = np.array([world.obs[0] is None])
             obs, allowed = world.look()
             yield world.step(obs, policy(obs, allowed, starting))

@@ -1,6 +1,5 @@
 """What all learners of Q-functions share: a replay, greedy choice, and their beliefs about values."""
 
-import operator
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from pyro_vt.core.learner import NO_ACTION, BatchLearner, Setup
 from pyro_vt.core.seeds import Seed
-from pyro_vt.core.settings import Settings
+from pyro_vt.core.settings import Settings, whole
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.threads import one_thread
 from pyro_vt.learners.replay import Replay
@@ -133,8 +132,7 @@ class QLearner(BatchLearner):
     @torch.no_grad()
     def q_values(self, obs: Array, draws: int) -> QValues:
         """Summarise `draws` draws of the values at packed `obs`; arrays are ``(runs, n, actions)``."""
-        if operator.index(draws) < 1:
-            raise ValueError(f"draws must be at least 1, got {draws}.")
+        draws = whole(draws, "draws")
         sampler, summaries = self.value_sampler(draws), []
         for piece in self.encode(obs).split(max(16 * ROWS_AT_ONCE // draws, 1), dim=1):
             values = sampler(piece).double()  # Squares of large values overflow a float.

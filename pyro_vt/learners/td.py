@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_vt.core.learner import NO_ACTION, Setup, Steps
 from pyro_vt.core.seeds import Streams
-from pyro_vt.core.spaces import Array, Spaces
+from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 from pyro_vt.inference.adam import Adam
 from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, QSettings, TorchStreams, sources_of
@@ -69,11 +69,6 @@ class TDSettings(QSettings):
     epsilon_start: float = Field(1.0, ge=0, le=1)
     epsilon_end: float = Field(0.02, ge=0, le=1)
     explore_steps: int = Field(3_000, ge=1)
-
-
-def new_architecture(spaces: Spaces, settings: TDSettings) -> MLP:
-    """Build the network that `settings` describe."""
-    return new_network(spaces, settings.hidden, settings.grid, scale_inputs=settings.scale_inputs)
 
 
 class TDLearner(QLearner):
