@@ -3,10 +3,12 @@
     python benchmarks/outside.py [FAMILY ...] [--cache FOLDER]
 
 trains the missing sources, each from its own seed. `family` then describes an experiment on them.
-The horizons were fixed before any method ran. LunarLander needs ``pip install Box2D pygame-ce``.
+The horizons were fixed before any method ran. LunarLander needs ``pip install Box2D pygame-ce``, and
+Reacher and Swimmer ``pip install mujoco imageio``.
 """
 
 import argparse
+import itertools
 import json
 import time
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from common import FROZEN, GREEDY
 from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
 import pyro_vt as vt
@@ -23,6 +26,7 @@ from pyro_vt.core.storage import atomic
 CACHE = Path(__file__).resolve().parents[1] / "results" / "outside-sources"
 GAMMA = 0.99
 TORQUES = np.linspace(-2.0, 2.0, 5, dtype=np.float32)
+JOINT_TORQUES = np.array(list(itertools.product([-1, 0, 1], repeat=2)), np.float32)
 PARALLEL_ENVS, CHECKPOINTS = 8, 10
 
 
@@ -46,6 +50,24 @@ def cliff_walking(slip: float) -> gym.Env:
     return gym.wrappers.TransformAction(
         env, lambda a: 2 if env.np_random.random() < slip else a, env.action_space
     )
+
+
+def _two_joints(env: gym.Env, gears: list[float], torque: float) -> gym.Env:
+    env.unwrapped.model.actuator_gear[:, 0] *= gears
+    choices = gym.spaces.Discrete(len(JOINT_TORQUES))
+    return gym.wrappers.TransformAction(env, lambda a: torque * JOINT_TORQUES[a], choices)
+
+
+def reacher(gears: list[float], damping: float) -> gym.Env:
+    env = gym.make("Reacher-v5")
+    env.unwrapped.model.dof_damping[:2] *= damping
+    return _two_joints(env, gears, 0.1)
+
+
+def swimmer(gears: list[float], viscosity: float) -> gym.Env:
+    env = gym.make("Swimmer-v5", max_episode_steps=200)
+    env.unwrapped.model.opt.viscosity *= viscosity
+    return _two_joints(env, gears, 1.0)
 
 
 def acrobot(lengths: list[float], masses: list[float], permuted: bool = False) -> gym.Env:
@@ -87,6 +109,8 @@ def _between(low: Any, high: Any) -> dict[str, Any]:
 
 
 _ARMS = {"lengths": _between([0.7, 0.7], [1.3, 1.3]), "masses": _between([0.7, 0.7], [1.3, 1.3])}
+_FACTOR = {"low": 0.4, "high": 2.5, "log": True}
+_GEARS = {"gears": _FACTOR | _between([0.4, 0.4], [2.5, 2.5])}
 _MIXED = Benchmark(acrobot, _ARMS, horizon=5_000, training_steps=48_000, sources=range(6), first_permuted=3)
 BENCHMARKS = {
     "frozen-lake": Benchmark(
@@ -126,20 +150,22 @@ BENCHMARKS = {
         exploration=0.15,
         good_enough=220.0,
     ),
+    "reacher": Benchmark(reacher, _GEARS | {"damping": _FACTOR}, horizon=5_000, training_steps=80_000),
+    "swimmer": Benchmark(swimmer, _GEARS | {"viscosity": _FACTOR}, horizon=5_000, training_steps=80_000),
 }
 
-_GREEDY = {"epsilon_start": 0.0, "epsilon_end": 0.0}
-_FROZEN = {"updates": 0, **_GREEDY}
-_GENTLE = {"target": "double", "target_period": 100, "warmup": 1_000, "lr": 3e-5, "updates": 1, **_GREEDY}
+_GENTLE = {"target": "double", "target_period": 100, "warmup": 1_000, "lr": 3e-5, "updates": 1, **GREEDY}
 _SCRATCH = {"ddqn": {"warmup": 200, "target_period": 100, "explore_steps": 500, "updates": 2}}
-_ACROBOT = {"gpi mean bandit ft-greedy": _FROZEN, "bandit": {"window": 120, "optimism": 0.0}}
+_ACROBOT = {"gpi mean bandit ft-greedy": FROZEN, "bandit": {"window": 120, "optimism": 0.0}}
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "frozen-lake": {"gpi": {"updates": 0}, "mean": {"updates": 1}, "bandit": {"commit": 1_000}},
-    "pendulum": {"gpi mean bandit ft-greedy": _FROZEN},
+    "pendulum": {"gpi mean bandit ft-greedy": FROZEN},
     "lunar-lander": {"gpi mean": {"updates": 0}, "bandit ft-greedy": _GENTLE, "bandit": {"window": 1_000}},
     "mixed": _ACROBOT,
-    "cliff-walking": {"gpi mean bandit": _FROZEN, "mean": {"updates": 1}},
+    "cliff-walking": {"gpi mean bandit": FROZEN, "mean": {"updates": 1}},
     "wrong": {},
+    "reacher": {"gpi bandit": FROZEN, "mean": {"updates": 1, "lr": 1e-4, **GREEDY}},
+    "swimmer": {"gpi bandit": FROZEN, "mean": _GENTLE | {"warmup": 50}},
 }
 """The rivals' settings by family, from ``tune_rivals.py``."""
 

@@ -22,6 +22,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import torch
+from common import FROZEN, interval
 
 import pyro_vt as vt
 from pyro_vt.core.seeds import Seed
@@ -45,10 +46,6 @@ def heating_family(args: argparse.Namespace) -> vt.Family:
     if not path.exists():
         solve(as_family(table), workers=args.workers, out=path)
     return as_family(table | {"sources": path})
-
-
-def interval(values: Any) -> str:
-    return "{:.3f} ± {:.3f}".format(*measures.mean_and_margin(values))
 
 
 def live(args: argparse.Namespace) -> None:
@@ -135,8 +132,9 @@ def logs(args: argparse.Namespace) -> None:
         rows = []
         for run, (target, sources, solved, controllers) in enumerate(cases(family, args)):
             seed = Seed(args.seed, run).integer("agent")  # Equal seeds meet the same weather and noise.
-            frozen = {"method": "ft-greedy", "updates": 0, "epsilon_start": 0.0, "epsilon_end": 0.0}
-            agents = {"ceiling": vt.Agent(family.make(target), solved, seed=seed, **frozen)}
+            agents = {
+                "ceiling": vt.Agent(family.make(target), solved, method="ft-greedy", seed=seed, **FROZEN)
+            }
             for name in ("no log", *controllers):
                 agents[name] = vt.Agent(family.make(target), sources, method=args.method, seed=seed)
                 if name in controllers:
@@ -166,7 +164,7 @@ def timing(args: argparse.Namespace) -> None:
         agent, path = vt.Agent(env, family.pool, method=args.method, seed=0), args.out / "timed.csv"
         whole[:rows].to_csv(path, index=False)
         marks = [time.process_time()]
-        vt.Transitions.from_file(path)
+        vt.Transitions.from_file(path, obs=list(whole.columns[:-4]))
         marks.append(time.process_time())
         logged = transitions(whole[:rows])
         marks.append(time.process_time())

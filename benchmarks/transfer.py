@@ -14,6 +14,7 @@ import numpy as np
 import outside
 import pandas as pd
 import tune_rivals
+from common import FROZEN, interval
 
 import pyro_vt as vt
 from pyro_vt.core.seeds import Seed
@@ -29,6 +30,7 @@ PAPER = {
 ABLATIONS: dict[str, dict[str, Any]] = {
     "one-step targets": {"trace_decay": 0.0},
     "no Fourier features": {"fourier_pairs": 0},
+    "no source values in them": {"value_share": 0.0},
     "no hidden features": {"hidden_features": 1},
     "only the mean of all": {"groups": False},
     "always corrected": {"as_they_are": False},
@@ -39,18 +41,23 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 }
 CHOOSING = ["only the mean of all", "always corrected", "no TD evidence", "no returns evidence"]
 ABLATED = {
-    "rooms": (2_000, ["one-step targets", "no returns evidence", "always corrected", "no weight draws"]),
+    "rooms": (
+        2_000,
+        [
+            "one-step targets",
+            "no Fourier features",
+            "no source values in them",
+            "no returns evidence",
+            "always corrected",
+            "no weight draws",
+        ],
+    ),
     "maze": (3_000, [name for name in ABLATIONS if name not in ("no handover", "no returns evidence")]),
     "mixed": (2_500, CHOOSING),
     "mountain-car": (1_000, ["always corrected"]),
     "wrong": (20_000, ["no handover"]),
 }
 """Each family's horizon for ablations, and the parts that can matter there."""
-FROZEN = {"method": "ft-greedy", "updates": 0, "epsilon_start": 0.0, "epsilon_end": 0.0}
-
-
-def interval(values: Any) -> str:
-    return "{:.3f} ± {:.3f}".format(*measures.mean_and_margin(values))
 
 
 def episodes_of(
@@ -65,7 +72,7 @@ def episodes_of(
 def frozen_episodes(family: vt.Family, run: int, source: vt.Sources, steps: int) -> pd.DataFrame:
     """Follow one source greedily on a run's target."""
     env = family.make(family.target(Seed(SEED, run)))
-    return vt.Agent(env, source, seed=run, **FROZEN).learn(steps).episodes
+    return vt.Agent(env, source, method="ft-greedy", seed=run, **FROZEN).learn(steps).episodes
 
 
 def ceilings(name: str, runs: int, out: Path) -> np.ndarray:

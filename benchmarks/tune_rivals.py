@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import outside
+from common import GREEDY
 
 import pyro_vt as vt
 from pyro_vt.agents.methods import Method
@@ -37,8 +38,12 @@ def grid(methods: str, **axes: Any) -> list[Candidate]:
 DOUBLE = {"target": "double", "target_period": 100, "warmup": 50}
 SEMI = {"target": "mellow", "psi": 0.0, "warmup": 0}
 RESIDUAL = {"target": "mellow", "psi": 0.5, "warmup": 0}
-GREEDY = {"epsilon_start": 0.0, "epsilon_end": 0.0}
 FROZEN = grid("gpi mean bandit", updates=0)
+DENSE = (
+    grid("gpi mean bandit", updates=0, **GREEDY)
+    + grid("mean bandit", **DOUBLE, lr=[3e-5, 3e-4], updates=1, **GREEDY)
+    + grid("mean bandit", **RESIDUAL, lr=1e-4, updates=1, **GREEDY)
+)
 
 # The runs and the candidates of each family, in the order tried: later ones refine the leaders.
 CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
@@ -62,7 +67,8 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         + grid("bandit", **RESIDUAL, lr=3e-3, updates=10)
         + grid("bandit", **RESIDUAL, lr=1e-2, updates=4)
         + grid("mean", **RESIDUAL, lr=3e-3, updates=4, batch_size=150)
-        + grid("mean", **RESIDUAL, lr=2e-3, updates=4, **GREEDY, kappa=1000.0),
+        + grid("mean", **RESIDUAL, lr=2e-3, updates=4, **GREEDY, kappa=1000.0)
+        + grid("bandit", **RESIDUAL, lr=3e-3, updates=[10, 20], commit=500),
     ),
     "maze": (
         8,
@@ -85,7 +91,9 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
         + grid("mean", **DOUBLE, lr=1e-3, updates=3)
         + grid("mean", **RESIDUAL, lr=1e-3, updates=2)
         + grid("mean", **RESIDUAL, lr=3e-3, updates=1)
-        + grid("bandit", **RESIDUAL, lr=1e-3, updates=3, keep=0.3, commit=700),
+        + grid("bandit", **RESIDUAL, lr=1e-3, updates=3, keep=0.3, commit=700)
+        + grid("mean", **RESIDUAL, lr=1e-3, updates=4)
+        + grid("gpi ft-greedy", **RESIDUAL, lr=1e-3, updates=2),
     ),
     "mountain-car": (
         8,
@@ -156,8 +164,10 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
     "rooms-shifted": (
         20,
         grid("mean", **RESIDUAL, lr=[1e-3, 3e-3], updates=4)
-        + grid("bandit", **RESIDUAL, lr=3e-3, updates=10, commit=500),
+        + grid("bandit", **RESIDUAL, lr=3e-3, updates=[10, 20], commit=500),
     ),
+    "reacher": (6, DENSE),
+    "swimmer": (6, DENSE),
 }
 REPORTED = {
     "maze": ["mean"],
@@ -166,6 +176,8 @@ REPORTED = {
     "lunar-lander": ["gpi", "mean", "bandit"],
     "cliff-walking": ["gpi", "mean", "bandit"],
     "mixed": ["gpi", "mean", "bandit"],
+    "reacher": ["gpi", "mean", "bandit"],
+    "swimmer": ["gpi", "mean", "bandit"],
     "wrong": ["ddqn"],
 }
 """Where some rivals are left out. Tuning showed them far behind, or the comparison is with ``ddqn`` alone."""

@@ -32,6 +32,7 @@ class TrustGuide(Guide):
         base_fits: The fit of each base, ``(runs, bases, actions, width)``.
         root: Each action's covariance's square root, in the prior's units, ``(runs, actions, width, width)``.
         log_det: The log determinant of all those covariances together, ``(runs,)``.
+        trace: Likewise their trace.
         log_shares: The components' log probabilities, ``(runs, components)``.
         fitted: The corrected component whose values the targets follow, ``(runs,)``.
     """
@@ -39,6 +40,7 @@ class TrustGuide(Guide):
     base_fits: Tensor
     root: Tensor
     log_det: Tensor
+    trace: Tensor
     log_shares: Tensor
     fitted: Tensor
 
@@ -57,6 +59,7 @@ class TrustGuide(Guide):
         self.register_buffer("base_fits", self.loc.new_zeros(runs, self.bases, self.actions, width))
         self.register_buffer("root", identity.repeat(runs, self.actions, 1, 1))
         self.register_buffer("log_det", self.loc.new_zeros(runs))
+        self.register_buffer("trace", self.loc.new_full((runs,), self.actions * width))
         self.register_buffer("log_shares", self.log_prior.clone())
         self.register_buffer("fitted", (self.log_prior.exp() * self.trusts[..., -1]).argmax(-1))
 
@@ -78,10 +81,10 @@ class TrustGuide(Guide):
         fit = torch.baddbmm(self.loc.flatten(1).unsqueeze(1), trusts, self.base_fits.flatten(2), alpha=-1)
         return torch.cat([trusts, fit * trusts[..., -1:]], dim=-1)
 
-    def offsets(self, noise: Tensor) -> Tensor:
+    def offsets(self, noise: Tensor, runs: slice = slice(None)) -> Tensor:
         """Turn standard normals ``(runs, k, actions * width)`` into a free correction's deviations."""
         by_action = noise.unflatten(-1, (self.actions, -1)).transpose(1, 2)
-        return (by_action @ self.root.mT).transpose(1, 2).flatten(2) * self.spread.view(-1, 1, 1)
+        return (by_action @ self.root[runs].mT).transpose(1, 2).flatten(2) * self.spread[runs, None, None]
 
     def _draw(self, count: int, generators: Generators) -> Tensor:
         """Draw independently, differentiably in `loc`, shape ``(count, *runs, size)``."""
@@ -116,8 +119,7 @@ class TrustGuide(Guide):
         """Pair each component with the prior's own; if `fused`, give only the `fitted` component's term."""
         chosen = self.fitted.unsqueeze(-1) if fused else None
         means = self.means(chosen)
-        trace = torch.linalg.vector_norm(self.root, dim=-1).square().sum((1, 2))
-        narrowing = (trace - (self.size - self.bases) - self.log_det).unsqueeze(-1)
+        narrowing = (self.trace - (self.size - self.bases) - self.log_det).unsqueeze(-1)
         moved = (means[..., self.bases :] / self.spread.view(-1, 1, 1)).square().sum(-1)
         within, odds = (moved + narrowing * means[..., self.bases - 1]) / 2, self.log_shares - self.log_prior
         if chosen is not None:

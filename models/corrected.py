@@ -11,8 +11,10 @@ from torch import Tensor
 from .ensemble import Ensemble
 from .qfunctions import MLP, QFunction
 
-FOURIER_SHARE = 1 / 3
+FOURIER_SHARE = 0.28
 """The share of the features' squared length that the Fourier features take, where there are any."""
+ADVANTAGE_SHARE = 0.3
+"""Scales the network's output for each action against its output for the state, so it learns that first."""
 MOST_HIDDEN, FEWEST_ROWS = 2**20, 64
 """Observations go through the sources in pieces of about this many hidden values, but no fewer rows."""
 
@@ -24,16 +26,16 @@ class CorrectedQ(QFunction):
     The *bases* are each source's action values; then the sources' mean state value, which prefers no
     action; and last a network over the features, which holds what the linear correction cannot.
     The *features* join the sources' last hidden layers, centred and scaled to unit length, with random
-    Fourier features of the observation. Every tensor here has a leading ``runs`` axis.
+    Fourier features of the observation and the sources' state values. Tensors have a leading ``runs`` axis.
 
     Attributes:
         sources: The sources' architectures.
         source_weights: Their weights, end to end.
         projection: Shrinks the hidden layers, ``(hidden, kept)``, for all runs; None to keep them whole.
         centre: Subtracted from the projected hidden layers, ``(runs, 1, kept)``.
-        frequencies: Of the Fourier features, ``(runs, inputs, count)``; the count may be zero.
+        frequencies: Of the Fourier features, ``(runs, inputs + sources, count)``; the count may be zero.
         phases: Likewise, ``(runs, 1, count)``.
-        network: The architecture of the last base.
+        network: The architecture of the last base, with an output for each action and one for the state.
         network_weights: Its weights; None while it is still zero.
     """
 
@@ -79,16 +81,22 @@ class CorrectedQ(QFunction):
         """Give the bases ``(runs, n, bases, actions)`` and the features ``(runs, n, width)``."""
         values, hidden = self.hidden(obs)
         features = torch.nn.functional.normalize(hidden - self.centre, dim=-1)
+        best = values.amax(-1)
         if count := self.phases.shape[-1]:
-            waves = torch.baddbmm(self.phases, obs, self.frequencies).cos()
+            waves = torch.baddbmm(self.phases, torch.cat([obs, best], dim=-1), self.frequencies).cos()
             shares = math.sqrt(1 - FOURIER_SHARE), math.sqrt(2 * FOURIER_SHARE / count)
             features = torch.cat([features * shares[0], waves * shares[1]], dim=-1)
-        state_value = values.amax(-1, keepdim=True).mean(-2, keepdim=True).expand(-1, -1, -1, self.actions)
+        state_value = best.mean(-1)[..., None, None].expand(-1, -1, -1, self.actions)
         if self.network_weights is None:
             learned = torch.zeros_like(state_value)
         else:
-            learned = self.network(self.network_weights, features).unsqueeze(-2)
+            learned = self.learned(self.network_weights, features).unsqueeze(-2)
         return torch.cat([values, state_value, learned], dim=-2), features
+
+    def learned(self, network_weights: Tensor, features: Tensor) -> Tensor:
+        """Give the network's action values ``(runs, n, actions)``."""
+        outputs = self.network(network_weights, features)
+        return torch.add(outputs[..., -1:], outputs[..., :-1], alpha=ADVANTAGE_SHARE)
 
     def combine(self, weights: Tensor, bases: Tensor, features: Tensor) -> Tensor:
         """Give values ``(*draws, runs, n, actions)`` from `inputs` and weights ``(*draws, runs, size)``."""

@@ -148,7 +148,7 @@ class FunctionSpaceModel(GibbsModel):
         q_next = self.q.combine(weights, stretch.next_bases, stretch.next_features)
         v_next = mellowmax(q_next / gap.unsqueeze(-1), kappa=self.kappa, allowed=stretch.next_allowed) * gap
         q_taken = value_of(q_next, stretch.next_action)
-        shortfall = ((q_taken - masked(q_next, stretch.next_allowed).amax(-1)) / (2 * gap)).clamp(-30, 0)
+        shortfall = ((q_taken - masked(q_next, stretch.next_allowed).amax(-1)) / gap).clamp(-30, 0)
         discount, reward = stretch.continues * self.gamma, stretch.reward
         if self.criterion == "average":
             discount, reward = stretch.continues, reward - self.gain_of(v_next, stretch) * stretch.duration

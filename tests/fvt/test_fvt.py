@@ -9,8 +9,9 @@ from pyro.infer import SVI
 
 import pyro_vt as vt
 from pyro_vt.learners.fvt.candidates import agreement, groups
+from pyro_vt.learners.fvt.evidence import outdone
 from pyro_vt.learners.fvt.handover import hand_over
-from pyro_vt.models import MLP, Features, Linear, mellowmax
+from pyro_vt.models import Features, Linear, mellowmax
 from pyro_vt.sources.sources import Source
 
 STATES, GAMMA = 6, 0.9
@@ -57,7 +58,9 @@ def sources(*forwards, scale=1.0):
 def rooms():
     """An agent between two rebuilds, so that its guide is the product of many small steps."""
     env = gym.make("pyro_vt/Rooms-v0", doors=(2.0, 8.0))
-    agent = vt.Agent(env, vt.Sources.builtin("rooms").sample(3, seed=0), seed=0, hidden_features=12)
+    agent = vt.Agent(
+        env, vt.Sources.builtin("rooms").sample(3, seed=0), seed=0, hidden_features=8, fourier_pairs=2
+    )
     agent.learn(250)
     return agent
 
@@ -76,11 +79,13 @@ def test_the_steps_add_up_to_bayesian_linear_regression(rooms):
             expected = covariance @ x.T @ y / (rooms.model.lam / 2)
             torch.testing.assert_close(correction.view(4, -1)[action].double(), expected, atol=1e-4, rtol=0)
     assert guide.log_det.item() == pytest.approx(2 * guide.root.slogdet().logabsdet.sum().item(), rel=1e-4)
+    assert guide.trace.item() == pytest.approx(guide.root.square().sum().item(), rel=1e-3)
 
 
 def test_repeated_steps_reach_a_point_where_autograd_finds_no_gradient(rooms, tmp_path):
     rooms.save(tmp_path / "agent")
     agent = vt.Agent.load(tmp_path / "agent")
+    agent.model.trace_decay = 0.0  # With so few features, multi-step targets circle the point.
     svi, guide = SVI(agent.model, agent.guide, agent.optim, vt.KLBoundELBO()), agent.guide
     whole = agent.learner.window.whole()[0]
 
@@ -110,7 +115,7 @@ def test_targets_follow_their_recursion(rooms):
         value = mellowmax(q_next[i], kappa=model.kappa / gap)
         if expected and i not in ends:
             taken = q_next[i, batch.action[0, i + 1]]
-            value += model.trace_decay * ((taken - q_next[i].max()) / (2 * gap)).exp() * (expected[0] - taken)
+            value += model.trace_decay * ((taken - q_next[i].max()) / gap).exp() * (expected[0] - taken)
         expected.insert(0, batch.reward[0, i] + 0.99 * batch.continues[0, i] * value)
 
     torch.testing.assert_close(model.targets(weights, stretch)[0, 0], torch.stack(expected))
@@ -178,19 +183,37 @@ def test_a_log_says_which_source_explains_it_and_credits_no_trial():
     assert agent.learn(STATES).episodes.length.tolist() == [STATES]
 
 
-def test_the_network_takes_up_a_pattern_and_leaves_noise(rooms):
+def test_the_network_learns_what_no_linear_correction_can(rooms):
     generator, q = torch.Generator().manual_seed(0), rooms.model.q.of_run(0)
-    q.network = MLP(Features(12), (128,), 4)
-    features = torch.nn.functional.normalize(torch.randn(2, 1_024, 12, generator=generator), dim=-1)
+    features = torch.nn.functional.normalize(torch.randn(2, 2_048, 12, generator=generator), dim=-1)
     action = torch.randint(4, (2, 1_024), generator=generator)
-    stretch = rooms.learner.window.whole()[0]._replace(features=features, action=action, bases=0 * features)
-    residual = 1e3 * torch.stack([features[0, :, 0].abs(), torch.randn(1_024, generator=generator)])
+    stretch = rooms.learner.window.whole()[0]._replace(features=features[:, :1_024], action=action)
+    wanted = torch.tensor([[1e3], [1e-3]]) * features[..., 0].abs()
 
-    hand_over(q, stretch, residual, [generator, generator])
+    hand_over(q, stretch, wanted[:, :1_024], [generator, generator])
 
-    learned = q.network(q.network_weights, features).gather(-1, action.unsqueeze(-1)).squeeze(-1)
-    assert (learned[0] - residual[0]).var() < 0.3 * residual[0].var()
-    assert not learned[1].any()
+    unseen_errors = (q.learned(q.network_weights, features) - wanted.unsqueeze(-1))[:, 1_024:]
+    assert (unseen_errors.square().mean((1, 2)) < 0.2 * wanted.var(1)).all()
+
+
+def test_an_untried_candidate_leads_only_while_the_promise_is_broken_and_believed():
+    weights = np.array([[1.0] * 4, [0.0] * 4])
+
+    def lead_of_the_untried(surplus, faith):
+        return np.diff(outdone(np.full(4, surplus), weights, faith)[0]).item()
+
+    assert lead_of_the_untried(-1.0, faith=1.0) > 5
+    assert lead_of_the_untried(-1.0, faith=0.0) <= 0
+    assert lead_of_the_untried(0.0, faith=1.0) <= 0
+
+
+def test_a_steady_failure_is_not_hidden_by_another_candidates_rare_disasters():
+    surplus = np.array([-1.0] * 10 + [0.0] * 19 + [-6.0])
+    first = np.arange(30) < 10
+
+    evidence, _ = outdone(surplus, np.stack([first, ~first]).astype(float), faith=0.0)
+
+    assert evidence[1] - evidence[0] > 3
 
 
 def test_a_finished_agent_is_a_source_that_stores_and_exports(rooms, tmp_path):

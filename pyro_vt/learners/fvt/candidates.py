@@ -6,15 +6,17 @@ from scipy.cluster.hierarchy import linkage
 from pyro_vt.core.spaces import Array
 from pyro_vt.learners.fvt.settings import FVTSettings
 
-UNLIKE = 0.9
+UNLIKE = 0.95
 """Groups whose agreement falls below one minus this are more likely apart than together."""
 STATES_TO_TELL = 16
 """Visited states at which the groups are half believed."""
 NEVER = -1e4
 """The log probability of a candidate that the settings rule out."""
-LOG_SHARE_OF_NONE = -5.0
-HEAD_START = 1.0
-"""Log odds for the sources as they are, against their correction, before any experience."""
+LOG_SHARE_OF_NONE = -4.0
+SHARED_EVENLY = 0.004
+"""Probability that each group gets however the sources cluster, times the number of sources."""
+HEAD_START, AFTER_A_LOG = 1.0, -2.0
+"""Log odds for the sources as they are against their correction: with no experience, and with a log's."""
 
 
 def agreement(values: Array, weights: Array) -> Array:
@@ -57,7 +59,7 @@ def groups(cosines: Array, states: int) -> tuple[Array, Array]:
         children = [int(left), int(right)]
         mass[children] = mass[node] * apart * sizes[children] / sizes[node]
         mass[node] *= 1 - apart
-    return members / sizes[:, None], mass + 1e-3 / count
+    return members / sizes[:, None], mass + SHARED_EVENLY / count
 
 
 def candidates(cosines: Array, states: int, settings: FVTSettings, *, logged: bool) -> tuple[Array, Array]:
@@ -80,5 +82,5 @@ def candidates(cosines: Array, states: int, settings: FVTSettings, *, logged: bo
     log_mass, none = np.log(mass), LOG_SHARE_OF_NONE
     if not settings.groups:
         log_mass[:-1] = none = NEVER
-    head_start = (-HEAD_START if logged else HEAD_START) if settings.as_they_are else NEVER
+    head_start = (AFTER_A_LOG if logged else HEAD_START) if settings.as_they_are else NEVER
     return trusts, np.concatenate([log_mass + head_start, log_mass, [none]])

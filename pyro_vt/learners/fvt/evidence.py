@@ -8,15 +8,20 @@ from pyro_vt.core.storage import State
 from pyro_vt.learners.fvt.trials import Trial
 
 MOST_TRIALS = 64
-TAIL = 4.0
-"""Evidence from returns grows with the square of a difference up to about this, and then with its log."""
-BROKEN_PROMISE = 12.0
-"""How heavily uncorrected sources pay for earning less than their values promised."""
-MOST_STALE = 10.0
+OUTLYING = 3.0
+"""A surplus counts in full up to about this many stakes, and beyond that by its log."""
+SPREAD, SPREAD_TRIALS = 0.3, 2.0
+"""The standard deviation expected of a surplus, in stakes, and the trials that this guess is worth."""
+HOPE_TRIALS, HOPE_MARGIN = 0.5, 0.1
+"""An untried candidate is credited with this many trials, at this many stakes below the promise."""
+PATIENCE = 40.0
+"""Corrected trials after which a promise that none has kept is half forgotten."""
+SHARPNESS, TAIL = 3.0, 4.0
+"""Evidence grows as the first times half a squared z-score, up to about the second, and then by its log."""
+RELIABLE = 5.0
+"""What uncorrected sources gain by keeping their promise, since a correction can then mostly spoil them."""
 MOST_BORROWED = 2.0
 """Trials' worth that a candidate takes from others that act alike, so that its own can outweigh them."""
-MATURE = 5_000
-"""Transitions after which a correction is tried about as readily as it ever will be."""
 UNRELATED = 0.75
 """No trials are shared below this agreement. Two unrelated groups each have 0.71 with their mean."""
 
@@ -34,65 +39,69 @@ def explained(trusts: Array, errors: Array, count: int, gap: float) -> Array:
         gap: The action gap; errors well below it make no difference.
     """
     mean_square = np.maximum(((trusts @ errors) * trusts).sum(1), 0) / max(count, 1)
-    return -count / (count + 10) * np.log(mean_square / gap**2 + 0.2)
+    return -count / (count + 30) * np.log(mean_square / gap**2 + 0.2)
+
+
+def outdone(surplus: Array, weights: Array, faith: float) -> tuple[Array, Array]:
+    """Score candidates by how surely their mean surplus falls short of the best one's, or of the promise.
+
+    Args:
+        surplus: Of each trial, in stakes.
+        weights: How much each trial counts for each candidate, ``(candidates, trials)``.
+        faith: From 0 to 1, how far the promise is still believed where every candidate breaks it.
+
+    Returns:
+        The evidence, at most zero, and each candidate's expected surplus.
+    """
+    seen = weights.sum(1) + 1e-9
+    mean = weights @ surplus / seen
+    scatter = (weights * (surplus - mean[:, None]) ** 2).sum(1)
+    usual = (SPREAD**2 + scatter.mean() * 2) / (1 + seen.mean() * 2)
+    variance = (scatter + SPREAD_TRIALS * (SPREAD**2 + usual) / 2) / (seen + SPREAD_TRIALS)
+
+    best = mean[(mean - 1.5 * np.sqrt(variance / seen)).argmax()]
+    hope, count = max(best, best * (1 - faith)) - HOPE_MARGIN, seen + HOPE_TRIALS
+    expected = (seen * mean + HOPE_TRIALS * hope) / count
+    squared_score = np.maximum(max(best, hope) - expected, 0) ** 2 * count / variance
+    return -TAIL * np.log1p(SHARPNESS * squared_score / (2 * TAIL)), expected
 
 
 class Record:
     """One run's latest trials, and the candidate that each followed."""
 
     def __init__(self, bases: int) -> None:
-        self._widths = np.cumsum([bases + 1, bases, bases, 1])
-        self._rows = np.zeros((0, self._widths[-1] + 1))
+        self._rows = np.zeros((0, 2 * bases + 4))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def add(self, trust: Array, trial: Trial, step: int) -> None:
         """Note a trial that ended at `step`, under a candidate's coefficients."""
-        row = np.concatenate([trust, trial.surplus, trial.variance, [trial.kept, step]])
+        row = np.concatenate([trust, trial.surplus, [trial.weight, trial.stalled, step]])
         self._rows = np.vstack([self._rows[1 - MOST_TRIALS :], row])
 
-    def evidence(self, trusts: Array, cosines: Array, judges: Array, step: int) -> Array:
+    def evidence(self, trusts: Array, cosines: Array, judges: Array, stake: float, step: int) -> Array:
         """Score candidates by their returns. Those that act alike share their trials.
-
-        A candidate loses by falling short of the best one, by as much as that is beyond chance.
-        An uncorrected one also gains by keeping its own promise, and loses by breaking it: unlike
-        a corrected one, it will not improve.
 
         Args:
             trusts: The candidates, ``(candidates, bases + 1)``; the last column marks a correction.
             cosines: The bases' `agreement`.
             judges: How much each base's values are believed.
+            stake: What a trial loses if it achieves nothing.
             step: The present step.
         """
         if not self:
             return np.zeros(len(trusts))
-        tried, surplus, variance, kept, ended = np.split(self._rows, self._widths, axis=1)
-        surplus, variance = surplus @ judges, variance @ judges + 1e-30
-        # A correction keeps learning, so its early trials say less and less about it.
-        age = np.where(tried[:, -1] > 0, np.sqrt(ended[:, 0] / step), 1)
-        (direct, weights), (_, own) = (_shares(each, tried, cosines, age) for each in (trusts, tried))
-
-        scatter = surplus - own @ surplus / own.sum(1)
-        noise = (np.median(variance) / 4 + scatter @ scatter) / (
-            0.5 + (1 - own.diagonal() / own.sum(1)).sum()
-        )
-        count = weights.sum(1) + 1e-9
-        mean = weights @ surplus / count
-        best = (mean - np.sqrt(noise / count)).argmax()
-        lag = np.maximum(mean[best] - mean, 0)
-        outdone = TAIL * np.log1p(lag**2 / (2 * TAIL * noise * (1 / count + 1 / count[best])))
-
-        kept = weights @ kept[:, 0]
-        broken = -BROKEN_PROMISE * np.log((kept + 0.1) / (count + 0.1))
-        # Where no correction does clearly better, the promise was probably too high.
-        broken /= np.where(lag**2 * count > noise, 1, 1 + tried[:, -1].sum() / 2)
-        # A young correction is the likelier to spoil sources that are doing well.
-        reliable = np.minimum(kept / np.maximum(count, 1), 1) * (1 + np.log1p(MATURE / step))
-        # Small shortfalls add up. They count against that candidate alone, so that others get a turn.
-        short = -(direct @ surplus) / np.sqrt(noise * direct.sum(1) + 1e-30)
-        stale = np.minimum(3 * np.log1p(np.maximum(short - 1, 0) ** 2), MOST_STALE)
-        return (reliable - broken - stale) * (trusts[:, -1] == 0) - outdone
+        tried, surplus = np.split(self._rows[:, :-3], [trusts.shape[1]], axis=1)
+        weight, stalled, ended = self._rows[:, -3:].T
+        surplus = np.minimum(surplus @ judges / stake, np.where(stalled, -1, np.inf))
+        # A correction keeps learning, so its trials say less about it, and less still as they age.
+        corrected = tried[:, -1] > 0
+        weights = _shared(trusts, tried, cosines, weight * np.where(corrected, ended / step / 2, 1))
+        faith = PATIENCE / (PATIENCE + weight @ corrected)
+        evidence, expected = outdone(OUTLYING * np.arcsinh(surplus / OUTLYING), weights, faith)
+        kept, seen = np.interp(expected, [-0.5, -HOPE_MARGIN], [0, 1]), weights.sum(1)
+        return evidence + RELIABLE * kept * seen / (seen + HOPE_TRIALS) * (trusts[:, -1] == 0)
 
     def state_dict(self) -> State:
         """Return the trials."""
@@ -108,21 +117,14 @@ def believed(trusts: Array, log_shares: Array) -> Array:
     return softmax(log_shares) @ trusts[:, :-1]
 
 
-def _shares(these: Array, tried: Array, cosines: Array, age: Array) -> tuple[Array, Array]:
-    """Weigh each trial for each of `these`: those that are as good as its own, and then all."""
-    alike = _likeness(these, tried, cosines)
-    direct = alike * age * (alike > 0.95)
-    borrowed = alike * age - direct
-    return direct, direct + borrowed / np.maximum(borrowed.sum(1, keepdims=True) / MOST_BORROWED, 1)
-
-
-def _likeness(these: Array, those: Array, cosines: Array) -> Array:
-    """Say, from 0 to 1, how far a trial of each of `those` counts for each of `these`."""
+def _shared(trusts: Array, tried: Array, cosines: Array, weight: Array) -> Array:
+    """Weigh each trial for each candidate: in full if it is as good as its own, and otherwise in part."""
     cosines = cosines + 1e-3 * np.eye(len(cosines))  # Sources that cancel out still resemble themselves.
 
-    def unit(trusts: Array) -> Array:
-        lengths = ((trusts[:, :-1] @ cosines) * trusts[:, :-1]).sum(1, keepdims=True)
-        return trusts[:, :-1] / np.sqrt(lengths)
+    def unit(rows: Array) -> Array:
+        return rows[:, :-1] / np.sqrt(((rows[:, :-1] @ cosines) * rows[:, :-1]).sum(1, keepdims=True))
 
-    alike = np.clip((unit(these) @ cosines @ unit(those).T - UNRELATED) / (1 - UNRELATED), 0, 1)
-    return alike * (these[:, -1:] == those[:, -1])
+    alike = np.clip((unit(trusts) @ cosines @ unit(tried).T - UNRELATED) / (1 - UNRELATED), 0, 1)
+    weights = alike * weight * (trusts[:, -1:] == tried[:, -1])
+    borrowed = (weights * (alike <= 0.95)).sum(1, keepdims=True)
+    return np.where(alike > 0.95, weights, weights / np.maximum(borrowed / MOST_BORROWED, 1))

@@ -12,20 +12,18 @@ from pyro_vt.core.storage import State
 from pyro_vt.guides import TrustGuide
 from pyro_vt.inference.elbo import KLBoundELBO
 from pyro_vt.learners.fvt.basis import Basis
-from pyro_vt.learners.fvt.handover import hand_over
 from pyro_vt.learners.fvt.natural import NaturalGradient
+from pyro_vt.learners.fvt.rebuild import PIECE, recomputed, refit_features, survey, teach
 from pyro_vt.learners.fvt.settings import FVTSettings
 from pyro_vt.learners.fvt.trust import Trust
 from pyro_vt.learners.fvt.window import Window
 from pyro_vt.learners.posterior import PosteriorLearner
 from pyro_vt.models import Batch, FunctionSpaceModel, QFunction, Stretch, masked, stretch_of, trust_prior
 
-FIRST_REBUILD, LONGEST_WAIT = 4, 1_024
+FIRST_REBUILD, LONGEST_WAIT = 8, 1_024
 """Rebuilds come as the transitions double, and in the end this far apart."""
-SETTLING = 32
-"""Up to this many steps, a rebuild also moves the agent to the most probable candidate."""
-SAMPLE = 512
-"""States that set the scales and the groups, and transitions whose inputs are computed at once."""
+SLOWING = 300
+"""Updates come one step further apart after each so many steps."""
 LOG_SWEEPS = 60
 
 Inputs = tuple[Tensor, Tensor]
@@ -41,7 +39,7 @@ class FVTLearner(PosteriorLearner):
         "basis",
         "window",
         "chooser",
-        "deviates",
+        "offsets",
         "lived",
         "next_rebuild",
         "last_allowed",
@@ -53,18 +51,16 @@ class FVTLearner(PosteriorLearner):
     @torch.no_grad()
     def __init__(self, setup: Setup, settings: FVTSettings) -> None:
         super().__init__(setup, settings)
-        if None in setup.sources:
-            raise ValueError('This method transfers from sources. Pass some, or use method="ddqn".')
         if settings.replay_size < settings.window:
             raise ValueError(f"replay_size must be at least window, {settings.window}.")
-        self.basis = Basis(setup, settings)
+        example = self.replay.example()
+        self.basis = Basis(setup, settings, example.obs)
         q = self.q = self.basis.q
         self.window = Window(q, settings.window)
-        self.chooser = Trust(setup, settings, q.bases - 1)
+        self.chooser = Trust(setup, settings, *survey(q, example.obs))
         self.lived, self.next_rebuild = 0, FIRST_REBUILD
         self.last_allowed: Array | None = None
-        example = self.replay.example()
-        gap = _action_gap(q.inputs(example.obs)[0])
+        gap = example.obs.new_tensor(self.chooser.gap)
         self.model = FunctionSpaceModel(
             q=q,
             prior=self._prior(gap),
@@ -84,7 +80,7 @@ class FVTLearner(PosteriorLearner):
         self.optim = NaturalGradient(self.model, self.guide, self.window, self.sample_batch)
         self.elbo = KLBoundELBO()
         self._start_svi()
-        self.deviates = gap.new_zeros(setup.runs, 1, q.actions * q.width)
+        self.offsets = gap.new_zeros(setup.runs, 1, q.actions * q.width)
         self._seen: tuple[Array, Inputs] | None = None
         self._follow()
 
@@ -114,13 +110,11 @@ class FVTLearner(PosteriorLearner):
         return self._seen[1]
 
     def _drawn_values(self, obs: Array) -> Tensor:
-        """Give the values ``(runs, actions)`` under the trial's draw, which moves with the guide."""
+        """Give the values ``(runs, actions)`` under the trial's draw: fixed offsets from a moving mean."""
         inputs, guide = self._inputs(obs), self.guide
         if self._drawn is None:
             self._drawn = guide.means(torch.as_tensor(self.chooser.acting, device=guide.loc.device)[:, None])
-            if (scale := self.settings.exploration) and self.chooser.corrected.any():
-                free = self._drawn[..., guide.bases - 1, None]
-                self._drawn[..., guide.bases :].addcmul_(guide.offsets(self.deviates), free, value=scale)
+            self._drawn[..., guide.bases :] += self.offsets
         if self._values is None:
             self._values = self.q.combine(self._drawn[:, 0], *inputs)[:, 0]
         return self._values
@@ -141,15 +135,24 @@ class FVTLearner(PosteriorLearner):
         self.last_allowed = None if steps.next_allowed is None else steps.next_allowed | over[:, None]
 
         value, next_value = now[0][:, 0, :-1].cpu().numpy().max(-1), self._note_errors(stretch)[:, 0]
-        if ended := self.chooser.step(steps, value, next_value, followed, self.model.gap.cpu().numpy()):
+        if ended := self.chooser.step(steps, value, next_value, followed):
             for run in ended:
-                self.deviates[run].normal_(generator=self.noise.generators[run])
+                self._draw_offsets(run)
             self._follow()
         if self.window.total - self.window.absorbed >= self._period or self.window.total >= self.next_rebuild:
             with torch.inference_mode():
                 self.update(self.sample_batch())
         if self.window.total >= self.next_rebuild:
-            self._rebuild(afresh=self.window.total <= SETTLING)
+            if 0 < self.settings.handover <= self.lived:
+                teach(self.optim, self.noise.generators)
+            self._rebuild()
+
+    def _draw_offsets(self, run: int) -> None:
+        own = slice(run, run + 1)
+        self.offsets[own] = 0
+        if self.chooser.corrected[run]:
+            noise = self.offsets[own].normal_(generator=self.noise.generators[run])
+            self.offsets[own] = self.settings.exploration * self.guide.offsets(noise, own)
 
     def _note_errors(self, stretch: Stretch) -> Array:
         """Show the chooser the sources' TD errors, and return their values of the next states."""
@@ -164,7 +167,7 @@ class FVTLearner(PosteriorLearner):
     @property
     def _period(self) -> int:
         """Steps between updates: one while each transition still matters, and more as they add up."""
-        return min(1 + self.lived // LONGEST_WAIT, self.settings.longest_period)
+        return min(1 + self.lived // SLOWING, self.settings.longest_period)
 
     def sample_batch(self) -> Any:
         return self.window.due(self.settings.refresh * self._period)
@@ -186,48 +189,32 @@ class FVTLearner(PosteriorLearner):
         self.chooser.logged = True
         if (skipped := max(count - self.window.capacity, 0)) > 0:
             self.window.skip(skipped)
-        for start in [*range(0, skipped, SAMPLE), *range(skipped, count, SAMPLE)]:
-            piece = log.take(slice(start, min(start + SAMPLE, skipped if start < skipped else count)))
+        for start in [*range(0, skipped, PIECE), *range(skipped, count, PIECE)]:
+            piece = log.take(slice(start, min(start + PIECE, skipped if start < skipped else count)))
             self.replay.extend(piece)
-            stretch = self._recomputed(np.arange(self.replay.total - len(piece.reward), self.replay.total))
+            stretch = recomputed(self.q, self.replay, self.replay.total + np.arange(-len(piece.reward), 0))
             self._note_errors(stretch)
             if start >= skipped:
                 goes_on = stretch.reward.new_tensor(~(piece.terminated | piece.truncated))
                 self.window.add(stretch, goes_on.expand_as(stretch.reward))
         self.window.unlink(slice(None))
-        self._rebuild(afresh=True, teach=False)
+        self._rebuild()
+        self.chooser.follow_the_mode()
+        self.offsets.zero_()
+        self._follow()
         for _ in range(LOG_SWEEPS):
             self.update(self.window.due(self.window.capacity))  # type: ignore[arg-type]
 
-    def _recomputed(self, positions: Array) -> Stretch:
-        batch = self.replay.at(positions[None] % self.replay.capacity)
-        return stretch_of(batch, self.q.inputs(batch.obs), self.q.inputs(batch.next_obs))
-
-    def _rebuild(self, *, afresh: bool, teach: bool = True) -> None:
-        """Fit the scales, the groups and the network to the window, and then the correction to those."""
-        window, model, positions = self.window, self.model, self.window.positions
-        self.next_rebuild = window.total + min(window.total, LONGEST_WAIT)
-        sample = positions[np.unique(np.linspace(0, len(positions) - 1, SAMPLE).astype(int))]
-        obs = self.replay.at(sample[None] % self.replay.capacity).obs
-        if teach and 0 < self.settings.handover <= self.lived and len(positions) >= 256:
-            stretch, targets = window.whole()
-            mean = self.guide.means(self.guide.fitted.unsqueeze(-1)).transpose(0, 1)
-            residual = targets - model.taken(mean, stretch)[0]
-            hand_over(self.q, stretch, residual, self.noise.generators, window.oldest_slot)
-        if self.q.network_weights is None:  # The network was taught on the features as they are.
-            self.basis.rescale(obs)
-        for piece in np.array_split(positions, -(-len(positions) // SAMPLE)):
-            window.rewrite(piece, self._recomputed(piece))
+    def _rebuild(self) -> None:
+        """Fit the features, the correction and the groups to the window."""
+        self.next_rebuild = self.window.total + min(self.window.total, LONGEST_WAIT)
+        obs = refit_features(self.basis, self.window, self.replay)
         self.optim.refit()
-        bases, features = self.q.inputs(obs)
-        novelty = 1 / (features @ features.mT).clamp_min(0).pow(4).sum(-1).clamp_min(0.1)
-        model.gap = _action_gap(bases)
-        self.chooser.regroup(
-            *(x.cpu().numpy() for x in (bases[:, :, :-1], novelty, model.gap)), afresh=afresh
-        )
+        self.chooser.regroup(*survey(self.q, obs))
         self._renew_prior()
 
     def _renew_prior(self) -> None:
+        self.model.gap = self.model.gap.new_tensor(self.chooser.gap)
         self.model.prior = self._prior(self.model.gap)
         self.guide.follow(self.model.prior)
         self._seen = None
@@ -250,20 +237,10 @@ class FVTLearner(PosteriorLearner):
         return self.q.of_run(run), self.mean_weights()[run].clone()
 
     def state_dict(self) -> State:
-        scales = {"gap": self.model.gap}
-        return super().state_dict() | {"guide": self.guide.state_dict(), "terms": self.elbo.terms, **scales}
+        return super().state_dict() | {"guide": self.guide.state_dict(), "terms": self.elbo.terms}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        tensor = self.model.gap.new_tensor
-        self.model.gap = tensor(state["gap"])
-        self.elbo.terms = {name: tensor(term) for name, term in state["terms"].items()}
+        self.elbo.terms = {name: self.model.gap.new_tensor(term) for name, term in state["terms"].items()}
         self.guide.load_state_dict({name: torch.as_tensor(value) for name, value in state["guide"].items()})
         self._renew_prior()
-
-
-def _action_gap(bases: Tensor) -> Tensor:
-    """Average how far a source's best action stands above its mean, over ``(runs, n, bases, actions)``."""
-    values = bases[:, :, :-2]
-    gap = (values.amax(-1) - values.mean(-1)).mean((1, 2))
-    return torch.maximum(gap, 1e-5 * values.abs().mean((1, 2, 3))).clamp_min(1e-9)

@@ -12,7 +12,7 @@ from pyro_vt.guides import TrustGuide
 from pyro_vt.learners.fvt.window import Window
 from pyro_vt.models import FunctionSpaceModel, Stretch
 
-STEP_SIZE = 0.5
+STEP_SIZE = 0.8
 """How far an old target moves toward its new value. Whole steps can cycle when features are coarse."""
 
 
@@ -94,6 +94,7 @@ class NaturalGradient(PyroOptim):
         guide.loc.add_(step[:, -1])
         shrink = torch.linalg.solve_triangular(lower + self.noise**0.5 * identity, whitened, upper=False)
         guide.root.flatten(0, 1).baddbmm_(gain.flatten(0, 1).mT, shrink.flatten(0, 1), alpha=-1)
+        guide.trace -= gain.square().sum((1, 2, 3))
         guide.log_det -= (lower.diagonal(dim1=-2, dim2=-1).square() / self.noise).log().sum((1, 2))
 
     def share_out(self) -> None:
@@ -120,6 +121,7 @@ class NaturalGradient(PyroOptim):
                 guide.root[run, action] = root
                 guide.base_fits[run, :, action], guide.loc[run, action] = fits[:-1], fits[-1]
                 guide.log_det[run] -= 2 * lower.diagonal().log().sum()
+        guide.trace.copy_(torch.linalg.vector_norm(guide.root, dim=-1).square().sum((1, 2)))
         self.window.absorbed, self.window.current = self.window.total, None
 
     def get_state(self) -> State:

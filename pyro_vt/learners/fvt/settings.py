@@ -1,10 +1,9 @@
 """The settings of ``fvt``. None has units: scales come from the sources' values and the data."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from pyro_vt.learners.base import QSettings
+from pyro_vt.models import Criterion
 
 
 class FVTSettings(QSettings):
@@ -18,6 +17,7 @@ class FVTSettings(QSettings):
         exploration: Scales the correction's deviations in the draws that the agent acts on.
         hidden_features: The most features taken from the sources' last hidden layers.
         fourier_pairs: Random Fourier features of the observation, in pairs.
+        value_share: The share of those that also see the sources' state values.
         window: The latest transitions that the correction is fitted to.
         refresh: Older targets that are brought up to date for each step taken.
         longest_period: The most steps between updates. There is one every step at first.
@@ -25,21 +25,22 @@ class FVTSettings(QSettings):
         groups: Offer single sources and groups that act alike, and not only the mean of all.
         td_evidence: Weight of the sources' TD errors in deciding whom to trust.
         returns_evidence: Weight of the returns in that.
-        handover: Steps after which a network may take up what the linear correction misses; 0 for never.
+        handover: Steps after which a network takes over the bulk of the correction; 0 for never.
     """
 
-    lam: float = Field(0.5, ge=1e-3)
-    kappa: float = Field(2.0, gt=0)
-    trace_decay: float = Field(0.9, ge=0, le=1)
-    criterion: Literal["discounted", "average"] = "discounted"
-    exploration: float = Field(0.3, ge=0)
+    lam: float = Field(0.35, ge=1e-3)
+    kappa: float = Field(3.0, gt=0)
+    trace_decay: float = Field(0.8, ge=0, le=1)
+    criterion: Criterion = "discounted"
+    exploration: float = Field(0.2, ge=0)
     hidden_features: int = Field(128, ge=1, le=4_096)
-    fourier_pairs: int = Field(32, ge=0, le=2_048)
+    fourier_pairs: int = Field(64, ge=0, le=2_048)
+    value_share: float = Field(0.6, ge=0, le=1)
     window: int = Field(8_192, ge=256, le=1_000_000)
-    refresh: int = Field(128, ge=1)
+    refresh: int = Field(96, ge=1)
     longest_period: int = Field(4, ge=1, le=32)
     as_they_are: bool = True
     groups: bool = True
-    td_evidence: float = Field(8.0, ge=0)
+    td_evidence: float = Field(6.0, ge=0)
     returns_evidence: float = Field(1.0, ge=0)
-    handover: int = Field(4_096, ge=0)
+    handover: int = Field(2_048, ge=0)

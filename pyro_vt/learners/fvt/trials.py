@@ -13,46 +13,34 @@ from pyro_vt.core.learner import Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 
-STALLED = 10
+STALLED = 8
 """Uncorrected sources are stopped after this many steps with no reward and no new high in their values."""
 BEHIND = 2.0
-"""A trial this many standard deviations behind its promise is stopped early, once it is long."""
+"""A trial this many standard deviations behind its promise is stopped early."""
+SHORTEST, LONGEST = 0.4, 2.5
+"""When a trial may first be stopped so, and when it ends anyway, in horizons."""
 
 
 class Trial(NamedTuple):
-    """A finished trial, as each base's values judge it.
+    """A finished trial.
 
     Attributes:
-        surplus: Shape ``(bases,)``. An unfinished episode's is extended to an unending one.
-        variance: How far its TD errors alone would make `surplus` vary.
-        kept: From 0 to 1, how well it kept the promise of the values believed at the time.
+        surplus: By each base's values, ``(bases,)``. An unfinished episode's is extended to an unending one.
+        weight: The share of a whole episode that it stands for.
+        stalled: Whether it was stopped for going nowhere.
     """
 
     surplus: Array
-    variance: Array
-    kept: float
+    weight: float
+    stalled: bool
 
 
 class Trials:
     """The trial in progress in each run. Arrays have a leading ``runs`` axis."""
 
-    _FIELDS = (
-        "length",
-        "surplus",
-        "variance",
-        "least",
-        "best",
-        "peak",
-        "stuck",
-        "followed",
-        "whole",
-        "value",
-    )
-
     def __init__(self, runs: int, bases: int, gamma: float) -> None:
         self.gamma = gamma
         self.horizon = int(np.clip(round(1 / max(1 - gamma, 1e-3)), 20, 100))
-        self.longest = 2.5 * self.horizon
         self.length, self.followed = np.zeros(runs, int), np.zeros(runs, int)
         self.surplus, self.variance = np.zeros((runs, bases)), np.zeros((runs, bases))
         self.least, self.best = np.full(runs, np.inf), np.full(runs, -np.inf)
@@ -61,7 +49,7 @@ class Trials:
         self.value = np.full((runs, bases), np.nan)  # Of the state reached, over its allowed actions.
 
     def step(
-        self, steps: Steps, value: Array, next_value: Array, followed: Array, judges: Array, corrected: Array
+        self, steps: Steps, value: Array, next_value: Array, followed: Array, judges: Array, trust: Array
     ) -> dict[int, Trial | None]:
         """Count one transition per run, and return the trials that it ends; None for one that says nothing.
 
@@ -71,7 +59,7 @@ class Trials:
             next_value: The same for the next state.
             followed: Whether the action applied was the draw's own.
             judges: How much each base's values are believed, ``(runs, bases)``.
-            corrected: Whether the draw has a correction, which is given time to learn.
+            trust: The draw's coefficients, ``(runs, bases + 1)``; the last marks a correction.
         """
         value = np.where(np.isnan(self.value), value, self.value)
         error = steps.reward[:, None] + (self.gamma * ~steps.terminated)[:, None] * next_value - value
@@ -84,7 +72,7 @@ class Trials:
         over = steps.terminated | steps.truncated
         self.value = np.where(over[:, None], np.nan, next_value)
 
-        promised = (next_value * judges).sum(1)
+        promised = (next_value * trust[:, :-1]).sum(1)
         self.stuck = np.where((promised > self.peak) | (steps.reward != 0), 0, self.stuck + 1)
         self.peak = np.where(self.stuck > 0, self.peak, promised + 1e-3 * np.abs(promised))
 
@@ -92,20 +80,18 @@ class Trials:
         # No promise can fairly ask for more than the best reward ever seen, at every step.
         flawless = (self.least >= self.best) & (self.best > 0) & ~steps.terminated
         lead[flawless] = 0
-        stalled = ~corrected & (self.stuck >= STALLED) & (lead < 0) & (promised > 0)
-        behind = stalled | ((lead < -BEHIND) & (self.length >= 1.5 * self.horizon))
+        stalled = (trust[:, -1] == 0) & (self.stuck >= STALLED) & (lead < 0) & (promised > 0)
+        behind = (lead < -BEHIND) & (self.length >= SHORTEST * self.horizon)
         ended: dict[int, Trial | None] = {}
-        for run in np.flatnonzero(over | behind | (self.length >= self.longest)).tolist():
+        for run in np.flatnonzero(over | stalled | behind | (self.length >= LONGEST * self.horizon)).tolist():
             length, terminated, ended[run] = self.length[run], steps.terminated[run], None
-            # The tail of an episode owes its success to the trial before, but a failure is its own.
-            telling = (
-                self.whole[run] or length >= self.horizon or behind[run] or (terminated and lead[run] < 0)
-            )
-            if telling and 2 * self.followed[run] > length:
-                scale = 1.0 if terminated else 1 / (1 - min(self.gamma, 0.99) ** length)
-                kept = 0.0 if stalled[run] else min(max(2 + lead[run] / 1.5, 0), 1)
+            # The short tail of an episode owes its success to the trial before, but a failure is its own.
+            inherited = terminated and lead[run] >= 0 and length < self.horizon and not self.whole[run]
+            if not inherited and 2 * self.followed[run] > length:
+                share = 1.0 if terminated else 1 - min(self.gamma, 0.99) ** length
                 surplus = np.maximum(self.surplus[run], 0) if flawless[run] else self.surplus[run]
-                ended[run] = Trial(surplus * scale, self.variance[run] * scale**2, kept)
+                decisive = stalled[run] or (self.whole[run] and over[run])
+                ended[run] = Trial(surplus / share, 1.0 if decisive else share, stalled[run])
             self.restart(run, with_episode=bool(over[run]))
         return ended
 
@@ -118,8 +104,8 @@ class Trials:
 
     def state_dict(self) -> State:
         """Return the running sums."""
-        return {name: getattr(self, name) for name in self._FIELDS}
+        return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
-        vars(self).update({name: state[name].copy() for name in self._FIELDS})
+        vars(self).update({name: state[name].copy() for name in self.state_dict()})

@@ -144,13 +144,8 @@ class Window:
 
     def whole(self) -> tuple[Stretch, Tensor]:
         """Return every stored transition, uncopied and so in the ring's order, and its target."""
-        positions = np.roll(self.positions, self.oldest_slot)
+        positions = np.roll(self.positions, max(self.total - self.capacity, 0))
         return self._unpack(self._rows[:, : len(positions)], positions), self.targets(self._slots(positions))
-
-    @property
-    def oldest_slot(self) -> int:
-        """Where the oldest transition lies in the ring."""
-        return max(self.total - self.capacity, 0) % self.capacity
 
     def state_dict(self) -> State:
         """Return the rows and the place in the sweep."""

@@ -1,0 +1,52 @@
+"""The occasional work over the whole window: teaching the network, refitting features, surveying sources."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vt.core.spaces import Array
+from pyro_vt.learners.fvt.basis import Basis, action_gap
+from pyro_vt.learners.fvt.handover import hand_over
+from pyro_vt.learners.fvt.natural import NaturalGradient
+from pyro_vt.learners.fvt.window import Window
+from pyro_vt.learners.replay import Replay
+from pyro_vt.models import CorrectedQ, Stretch, stretch_of
+
+PIECE = 512
+"""Transitions whose inputs are computed at once."""
+SAMPLE = 256
+"""Visited states that set the scales and the groups."""
+
+
+def recomputed(q: CorrectedQ, replay: Replay, positions: Array) -> Stretch:
+    """Compute the inputs of the transitions at `positions` since the start."""
+    batch = replay.at(positions[None] % replay.capacity)
+    return stretch_of(batch, q.inputs(batch.obs), q.inputs(batch.next_obs))
+
+
+def teach(optim: NaturalGradient, generators: Sequence[torch.Generator]) -> None:
+    """Train the network on the targets' excess over the sources that they follow."""
+    stretch, targets = optim.window.whole()
+    trust = optim.guide.trusts.take_along_dim(optim.guide.fitted[:, None, None], 1)
+    trusted = (stretch.bases[..., :-1] * trust[..., :-1]).sum(-1)
+    hand_over(optim.model.q, stretch, targets - trusted, generators)
+
+
+def refit_features(basis: Basis, window: Window, replay: Replay) -> Tensor:
+    """Scale the features to a sample of the states, bring the window up to date, and return the sample."""
+    positions = window.positions
+    sample = positions[np.unique(np.linspace(0, len(positions) - 1, SAMPLE).astype(int))]
+    obs = replay.at(sample[None] % replay.capacity).obs
+    basis.rescale(obs)
+    for piece in np.array_split(positions, -(-len(positions) // PIECE)):
+        window.rewrite(piece, recomputed(basis.q, replay, piece))
+    return obs
+
+
+def survey(q: CorrectedQ, obs: Tensor) -> list[Array]:
+    """Give the values at `obs` of all bases but the network, how unusual each state is, and the gap."""
+    bases, features = q.inputs(obs)
+    novelty = 1 / (features @ features.mT).clamp_min(0).pow(4).sum(-1).clamp_min(0.1)
+    return [x.cpu().numpy() for x in (bases[:, :, :-1], novelty, action_gap(bases[:, :, :-2]))]
