@@ -12,7 +12,7 @@ from pyro_vt.core.spaces import Spaces
 from pyro_vt.experiments.config import Experiment
 from pyro_vt.experiments.family import Family
 from pyro_vt.experiments.solve import Training
-from pyro_vt.learners.base import require_device
+from pyro_vt.learners.device import require_device
 from pyro_vt.learners.network import new_network
 from pyro_vt.sources.sources import Source, Sources
 

@@ -11,7 +11,7 @@ from pyro_vt.guides import SITE, GaussianParts
 from pyro_vt.inference.foreign import ForeignGuide
 from pyro_vt.inference.particles import Draws, Particles, drawing_from
 from pyro_vt.inference.user_prior import prior_program
-from pyro_vt.learners.base import TorchStreams
+from pyro_vt.learners.device import TorchStreams
 from pyro_vt.learners.posterior import PosteriorLearner
 from pyro_vt.models import Batch
 

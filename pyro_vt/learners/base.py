@@ -1,8 +1,7 @@
 """What all learners of Q-functions share: a replay, greedy choice, and their beliefs about values."""
 
-import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,10 +12,10 @@ from pydantic import Field
 from torch import Tensor
 
 from pyro_vt.core.learner import NO_ACTION, BatchLearner, Setup
-from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings, whole
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.threads import one_thread
+from pyro_vt.learners.device import require_device
 from pyro_vt.learners.replay import Replay
 from pyro_vt.models import QFunction
 from pyro_vt.sources.sources import Sources
@@ -27,21 +26,6 @@ MOST_FIT_UPDATES = 2_000
 """A log earns one update for each transition, up to this many."""
 WORTH_THREADS = 50_000
 """Networks with fewer weights run on one thread. Waking others costs more than their small operations."""
-
-
-def require_device(device: str) -> None:
-    """Refuse a device that Torch does not know, or that this machine or build of Torch lacks."""
-    try:
-        torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ValueError(f'Unknown device {device!r}. Use "cpu", or "cuda" for a GPU.') from None
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(
-            f"The device {device!r} cannot be used: {str(error).strip():.200}. "
-            'Use device="cpu", or install a build of Torch that suits this machine\'s GPU.'
-        ) from None
 
 
 def sources_of(setup: Setup, run: int) -> Sources:
@@ -141,22 +125,3 @@ class QLearner(BatchLearner):
             std = (values - mean).square().mean(0).sqrt()
             summaries.append(torch.stack([mean, std, (best / best.sum(-1, keepdim=True)).mean(0)]))
         return QValues(*torch.cat(summaries, dim=2).float().cpu().numpy())
-
-
-class TorchStreams:
-    """One Torch generator per run."""
-
-    def __init__(self, seeds: Sequence[Seed], purpose: str, device: str = "cpu") -> None:
-        self.generators = [torch.Generator(device).manual_seed(seed.integer(purpose)) for seed in seeds]
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the generators' positions."""
-        return {"positions": np.stack([generator.get_state().numpy() for generator in self.generators])}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Move the generators to saved positions."""
-        for generator, position in zip(self.generators, state["positions"], strict=True):
-            if len(position) == len(generator.get_state()):
-                generator.set_state(torch.tensor(position))
-            else:  # Another kind of device has another generator, so the position can only seed it.
-                generator.manual_seed(zlib.crc32(position.tobytes()))

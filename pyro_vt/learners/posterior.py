@@ -16,7 +16,8 @@ from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 from pyro_vt.inference.elbo import KLBoundELBO
 from pyro_vt.inference.scope import Scope
-from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, TorchStreams
+from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner
+from pyro_vt.learners.device import TorchStreams
 from pyro_vt.models import Batch, GibbsModel
 
 
@@ -90,6 +91,7 @@ class PosteriorLearner(QLearner):
         if any(isinstance(x, np.ndarray) and np.isnan(x).any() for x in state["guide"].values()):
             raise ValueError("its guide is not finite")
 
+    @np.errstate(over="ignore", invalid="ignore")  # Terms that overflowed show as they are.
     def metrics(self) -> dict[str, Array]:
         terms = {name: term.cpu().numpy().reshape(-1) for name, term in self.elbo.terms.items()}
         return terms and {"elbo": sum(terms.values()) - 2 * terms["kl"], **terms}  # The KL counts against.

@@ -12,7 +12,8 @@ from pyro_vt.core.seeds import Streams
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 from pyro_vt.inference.adam import Adam
-from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, QSettings, TorchStreams, sources_of
+from pyro_vt.learners.base import MOST_FIT_UPDATES, QLearner, QSettings, sources_of
+from pyro_vt.learners.device import TorchStreams
 from pyro_vt.learners.network import new_network
 from pyro_vt.models import (
     MLP,

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import pyro_vt as vt
-from pyro_vt.learners.base import TorchStreams
+from pyro_vt.learners.device import TorchStreams
 
 aten = torch.ops.aten
 COPIES = (aten._to_copy.default, aten.copy_.default)

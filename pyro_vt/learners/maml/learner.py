@@ -16,7 +16,8 @@ from pyro_vt.core.seeds import Streams
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Array
 from pyro_vt.envs import TaskDistribution
-from pyro_vt.learners.base import QLearner, TorchStreams, require_device
+from pyro_vt.learners.base import QLearner
+from pyro_vt.learners.device import TorchStreams, require_device
 from pyro_vt.learners.maml.episodes import Episodes, Experience
 from pyro_vt.learners.maml.playground import Playground
 from pyro_vt.learners.maml.policy import Policy
