@@ -8,17 +8,21 @@ from pyro_vt.learners.fvt.settings import FVTSettings
 
 UNLIKE = 0.95
 """Groups whose agreement falls below one minus this are more likely apart than together."""
+BLUR = 0.05
+"""The change in agreement that moves the log odds of being apart by one."""
 STATES_TO_TELL = 16
 """Visited states at which the groups are half believed."""
 NEVER = -1e4
 """The log probability of a candidate that the settings rule out."""
 LOG_SHARE_OF_NONE = -4.0
+"""The log odds of trusting no source against all the corrected groups together."""
 SHARED_EVENLY = 0.004
 """Probability that each group gets however the sources cluster, times the number of sources."""
 HEAD_START, AFTER_A_LOG = 1.0, -2.0
 """Log odds for the sources as they are against their correction: with no experience, and with a log's."""
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def agreement(values: Array, weights: Array) -> Array:
     """Average, over states, the cosine between two bases' preferences among actions.
 
@@ -31,9 +35,8 @@ def agreement(values: Array, weights: Array) -> Array:
     """
     preferences = values - values.mean(-1, keepdims=True)
     # Below float32's resolution, a preference is rounding error.
-    lengths = np.linalg.norm(preferences, axis=-1, keepdims=True) + 1e-5 * np.abs(values).max(
-        -1, keepdims=True
-    )
+    rounding = 1e-5 * np.abs(values).max(-1, keepdims=True)
+    lengths = np.linalg.norm(preferences, axis=-1, keepdims=True) + rounding
     preferences *= np.sqrt(weights / weights.sum())[:, None, None]
     flat = (preferences / (lengths + 1e-30)).transpose(1, 0, 2).reshape(values.shape[1], -1).astype(float)
     cosines = np.nan_to_num(flat @ flat.T)  # A run whose values overflowed must not stop its batch.
@@ -54,7 +57,7 @@ def groups(cosines: Array, states: int) -> tuple[Array, Array]:
         members[node] = members[int(left)] + members[int(right)]
     sizes, mass[-1] = members.sum(1), 1
     for node, (left, right, distance, _) in reversed(list(enumerate(merges, count))):
-        apart = np.clip(1 / (1 + np.exp((UNLIKE - distance) / 0.05)), 0.01, 0.98)
+        apart = np.clip(1 / (1 + np.exp((UNLIKE - distance) / BLUR)), 0.01, 0.98)
         apart *= states / (states + STATES_TO_TELL)
         children = [int(left), int(right)]
         mass[children] = mass[node] * apart * sizes[children] / sizes[node]
@@ -62,7 +65,9 @@ def groups(cosines: Array, states: int) -> tuple[Array, Array]:
     return members / sizes[:, None], mass + SHARED_EVENLY / count
 
 
-def candidates(cosines: Array, states: int, settings: FVTSettings, *, logged: bool) -> tuple[Array, Array]:
+def candidates(
+    cosines: Array, states: int, settings: FVTSettings, *, logged: bool, usable: bool
+) -> tuple[Array, Array]:
     """List the prior's components: each group as it is, each group corrected, and then none.
 
     Args:
@@ -70,6 +75,7 @@ def candidates(cosines: Array, states: int, settings: FVTSettings, *, logged: bo
         states: How many states it rests on.
         settings: May rule some out.
         logged: Whether a log has given the correction something to go on from the start.
+        usable: Whether the sources can be taken as they are.
 
     Returns:
         Their coefficients on a `CorrectedQ`'s bases, and their log probabilities up to a constant.
@@ -82,5 +88,5 @@ def candidates(cosines: Array, states: int, settings: FVTSettings, *, logged: bo
     log_mass, none = np.log(mass), LOG_SHARE_OF_NONE
     if not settings.groups:
         log_mass[:-1] = none = NEVER
-    head_start = (AFTER_A_LOG if logged else HEAD_START) if settings.as_they_are else NEVER
+    head_start = (AFTER_A_LOG if logged else HEAD_START) if settings.as_they_are and usable else NEVER
     return trusts, np.concatenate([log_mass + head_start, log_mass, [none]])

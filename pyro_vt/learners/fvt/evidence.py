@@ -8,10 +8,15 @@ from pyro_vt.core.storage import State
 from pyro_vt.learners.fvt.trials import Trial
 
 MOST_TRIALS = 64
+"""The latest trials that are remembered."""
 OUTLYING = 3.0
 """A surplus counts in full up to about this many stakes, and beyond that by its log."""
 SPREAD, SPREAD_TRIALS = 0.3, 2.0
 """The standard deviation expected of a surplus, in stakes, and the trials that this guess is worth."""
+POOLING = 2
+"""The usual variance is the guess, as one trial, and the average candidate's trials this many times."""
+CAUTION = 1.5
+"""The best candidate is the one whose mean surplus, less this many standard errors, is highest."""
 HOPE_TRIALS, HOPE_MARGIN = 0.5, 0.1
 """An untried candidate is credited with this many trials, at this many stakes below the promise."""
 PATIENCE = 40.0
@@ -20,10 +25,18 @@ SHARPNESS, TAIL = 3.0, 4.0
 """Evidence grows as the first times half a squared z-score, up to about the second, and then by its log."""
 RELIABLE = 5.0
 """What uncorrected sources gain by keeping their promise, since a correction can then mostly spoil them."""
+BROKEN = -0.5
+"""The expected surplus, in stakes, at which nothing is left of that gain."""
 MOST_BORROWED = 2.0
 """Trials' worth that a candidate takes from others that act alike, so that its own can outweigh them."""
 UNRELATED = 0.75
 """No trials are shared below this agreement. Two unrelated groups each have 0.71 with their mean."""
+SAME = 0.95
+"""A trial counts as a candidate's own above this share of the way from `UNRELATED` to full agreement."""
+TRANSITIONS_TO_TELL = 30
+"""Transitions at which TD errors are half believed."""
+NEGLIGIBLE = 0.2
+"""A mean squared TD error well below this many squared action gaps is as good as none."""
 
 
 def explained(trusts: Array, errors: Array, count: int, gap: float) -> Array:
@@ -36,10 +49,10 @@ def explained(trusts: Array, errors: Array, count: int, gap: float) -> Array:
         trusts: Their coefficients on the bases, ``(candidates, bases)``.
         errors: The sum of the outer products of the bases' TD errors, ``(bases, bases)``.
         count: The number of transitions in it.
-        gap: The action gap; errors well below it make no difference.
+        gap: The action gap.
     """
     mean_square = np.maximum(((trusts @ errors) * trusts).sum(1), 0) / max(count, 1)
-    return -count / (count + 30) * np.log(mean_square / gap**2 + 0.2)
+    return -count / (count + TRANSITIONS_TO_TELL) * np.log(mean_square / gap**2 + NEGLIGIBLE)
 
 
 def outdone(surplus: Array, weights: Array, faith: float) -> tuple[Array, Array]:
@@ -56,10 +69,11 @@ def outdone(surplus: Array, weights: Array, faith: float) -> tuple[Array, Array]
     seen = weights.sum(1) + 1e-9
     mean = weights @ surplus / seen
     scatter = (weights * (surplus - mean[:, None]) ** 2).sum(1)
-    usual = (SPREAD**2 + scatter.mean() * 2) / (1 + seen.mean() * 2)
+    usual = (SPREAD**2 + scatter.mean() * POOLING) / (1 + seen.mean() * POOLING)
+    # A candidate's own scatter is shrunk toward a point midway between the guess and the usual variance.
     variance = (scatter + SPREAD_TRIALS * (SPREAD**2 + usual) / 2) / (seen + SPREAD_TRIALS)
 
-    best = mean[(mean - 1.5 * np.sqrt(variance / seen)).argmax()]
+    best = mean[(mean - CAUTION * np.sqrt(variance / seen)).argmax()]
     hope, count = max(best, best * (1 - faith)) - HOPE_MARGIN, seen + HOPE_TRIALS
     expected = (seen * mean + HOPE_TRIALS * hope) / count
     squared_score = np.maximum(max(best, hope) - expected, 0) ** 2 * count / variance
@@ -100,7 +114,7 @@ class Record:
         weights = _shared(trusts, tried, cosines, weight * np.where(corrected, ended / step / 2, 1))
         faith = PATIENCE / (PATIENCE + weight @ corrected)
         evidence, expected = outdone(OUTLYING * np.arcsinh(surplus / OUTLYING), weights, faith)
-        kept, seen = np.interp(expected, [-0.5, -HOPE_MARGIN], [0, 1]), weights.sum(1)
+        kept, seen = np.interp(expected, [BROKEN, -HOPE_MARGIN], [0, 1]), weights.sum(1)
         return evidence + RELIABLE * kept * seen / (seen + HOPE_TRIALS) * (trusts[:, -1] == 0)
 
     def state_dict(self) -> State:
@@ -126,5 +140,5 @@ def _shared(trusts: Array, tried: Array, cosines: Array, weight: Array) -> Array
 
     alike = np.clip((unit(trusts) @ cosines @ unit(tried).T - UNRELATED) / (1 - UNRELATED), 0, 1)
     weights = alike * weight * (trusts[:, -1:] == tried[:, -1])
-    borrowed = (weights * (alike <= 0.95)).sum(1, keepdims=True)
-    return np.where(alike > 0.95, weights, weights / np.maximum(borrowed / MOST_BORROWED, 1))
+    borrowed = (weights * (alike <= SAME)).sum(1, keepdims=True)
+    return np.where(alike > SAME, weights, weights / np.maximum(borrowed / MOST_BORROWED, 1))

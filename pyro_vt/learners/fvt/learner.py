@@ -1,5 +1,6 @@
 """The ``fvt`` learner: act on a draw, store, take one `SVI.step`, and now and then rebuild."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ FIRST_REBUILD, LONGEST_WAIT = 8, 1_024
 SLOWING = 300
 """Updates come one step further apart after each so many steps."""
 LOG_SWEEPS = 60
+"""Updates of the whole window after a log."""
 
 Inputs = tuple[Tensor, Tensor]
 
@@ -121,11 +123,14 @@ class FVTLearner(PosteriorLearner):
 
     @torch.inference_mode()
     def act(self, obs: Array, allowed: Array | None) -> Array:
+        self.last_allowed = None if allowed is None else allowed.copy()  # No transition holds a first mask.
         return self.best(self._drawn_values(obs), allowed)
 
     @torch.no_grad()
+    @np.errstate(over="ignore", invalid="ignore")  # Values that overflow are refused when acted on.
     def observe(self, steps: Steps) -> None:
-        followed = self.act(steps.obs, self.last_allowed) == steps.action
+        allowed = self.last_allowed
+        followed = self.act(steps.obs, allowed) == steps.action
         now, later = self._inputs(steps.obs), self._inputs(steps.next_obs)
         self.replay.add(steps)
         self.lived += 1
@@ -134,8 +139,10 @@ class FVTLearner(PosteriorLearner):
         self.window.add(stretch, batch.reward.new_tensor(~over[:, None]))
         self.last_allowed = None if steps.next_allowed is None else steps.next_allowed | over[:, None]
 
-        value, next_value = now[0][:, 0, :-1].cpu().numpy().max(-1), self._note_errors(stretch)[:, 0]
-        if ended := self.chooser.step(steps, value, next_value, followed):
+        values, next_value = now[0][:, 0, :-1].cpu().numpy(), self._note_errors(stretch)[:, 0]
+        if allowed is not None:
+            values = np.where(allowed[:, None], values, -np.inf)
+        if ended := self.chooser.step(steps, values.max(-1), next_value, followed):
             for run in ended:
                 self._draw_offsets(run)
             self._follow()
@@ -180,17 +187,19 @@ class FVTLearner(PosteriorLearner):
     def interrupt(self, run: int) -> None:
         self.window.unlink(run)
         self.chooser.trials.restart(run, with_episode=True)
-        self.last_allowed = None
+        if self.last_allowed is not None:
+            self.last_allowed = self.last_allowed | (np.arange(self.setup.runs) == run)[:, None]
 
     @torch.no_grad()
+    @np.errstate(over="ignore", invalid="ignore")
     def fit(self, log: Steps) -> None:
-        count = len(log.reward)
+        count, size = len(log.reward), min(PIECE, self.replay.capacity)
         self.window.unlink(slice(None))
         self.chooser.logged = True
         if (skipped := max(count - self.window.capacity, 0)) > 0:
             self.window.skip(skipped)
-        for start in [*range(0, skipped, PIECE), *range(skipped, count, PIECE)]:
-            piece = log.take(slice(start, min(start + PIECE, skipped if start < skipped else count)))
+        for start, stop in pairwise([*range(0, skipped, size), *range(skipped, count, size), count]):
+            piece = log.take(slice(start, stop))
             self.replay.extend(piece)
             stretch = recomputed(self.q, self.replay, self.replay.total + np.arange(-len(piece.reward), 0))
             self._note_errors(stretch)
@@ -210,7 +219,9 @@ class FVTLearner(PosteriorLearner):
         self.next_rebuild = self.window.total + min(self.window.total, LONGEST_WAIT)
         obs = refit_features(self.basis, self.window, self.replay)
         self.optim.refit()
-        self.chooser.regroup(*survey(self.q, obs))
+        timed = self.window.timed if self.settings.criterion == "average" else None
+        values, novelty, gap = survey(self.q, obs)
+        self.chooser.regroup(values, novelty, gap, timed)
         self._renew_prior()
 
     def _renew_prior(self) -> None:

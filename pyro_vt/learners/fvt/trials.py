@@ -19,6 +19,8 @@ BEHIND = 2.0
 """A trial this many standard deviations behind its promise is stopped early."""
 SHORTEST, LONGEST = 0.4, 2.5
 """When a trial may first be stopped so, and when it ends anyway, in horizons."""
+HORIZONS = 20, 100
+"""The fewest and the most steps in a horizon, which is otherwise ``1 / (1 - gamma)``."""
 
 
 class Trial(NamedTuple):
@@ -40,13 +42,12 @@ class Trials:
 
     def __init__(self, runs: int, bases: int, gamma: float) -> None:
         self.gamma = gamma
-        self.horizon = int(np.clip(round(1 / max(1 - gamma, 1e-3)), 20, 100))
+        self.horizon = int(np.clip(round(1 / max(1 - gamma, 1e-3)), *HORIZONS))
         self.length, self.followed = np.zeros(runs, int), np.zeros(runs, int)
         self.surplus, self.variance = np.zeros((runs, bases)), np.zeros((runs, bases))
         self.least, self.best = np.full(runs, np.inf), np.full(runs, -np.inf)
         self.peak, self.stuck = np.full(runs, -np.inf), np.zeros(runs, int)  # Highest value, and steps since.
         self.whole = np.ones(runs, bool)  # The trial began with its episode.
-        self.value = np.full((runs, bases), np.nan)  # Of the state reached, over its allowed actions.
 
     def step(
         self, steps: Steps, value: Array, next_value: Array, followed: Array, judges: Array, trust: Array
@@ -55,13 +56,12 @@ class Trials:
 
         Args:
             steps: The transitions.
-            value: Each base's value of the state, ``(runs, bases)``.
+            value: Each base's value of the state, over its allowed actions, ``(runs, bases)``.
             next_value: The same for the next state.
             followed: Whether the action applied was the draw's own.
             judges: How much each base's values are believed, ``(runs, bases)``.
             trust: The draw's coefficients, ``(runs, bases + 1)``; the last marks a correction.
         """
-        value = np.where(np.isnan(self.value), value, self.value)
         error = steps.reward[:, None] + (self.gamma * ~steps.terminated)[:, None] * next_value - value
         error *= (self.gamma**self.length)[:, None]
         self.surplus += error
@@ -70,7 +70,6 @@ class Trials:
         self.followed += followed
         self.least, self.best = np.minimum(self.least, steps.reward), np.maximum(self.best, steps.reward)
         over = steps.terminated | steps.truncated
-        self.value = np.where(over[:, None], np.nan, next_value)
 
         promised = (next_value * trust[:, :-1]).sum(1)
         self.stuck = np.where((promised > self.peak) | (steps.reward != 0), 0, self.stuck + 1)
@@ -99,8 +98,6 @@ class Trials:
         """Begin a run's next trial, dropping the one in progress."""
         self.length[run] = self.followed[run] = self.surplus[run] = self.variance[run] = 0
         self.least[run], self.peak[run], self.whole[run] = np.inf, -np.inf, with_episode
-        if with_episode:
-            self.value[run] = np.nan
 
     def state_dict(self) -> State:
         """Return the running sums."""

@@ -15,7 +15,7 @@ from pyro_vt.learners.fvt.trials import LONGEST, Trials
 class Trust:
     """The discrete half of the posterior. Arrays have a leading ``runs`` axis.
 
-    *Bases* here are the sources and their mean state value. The constructor takes what `regroup` does.
+    *Bases* here are the sources and their mean state value. The constructor's arrays are as in `regroup`.
 
     Attributes:
         trusts: The candidates' coefficients, ``(runs, candidates, bases + 1)``.
@@ -37,21 +37,22 @@ class Trust:
         self.count, self.logged = 0, False
         self.errors = np.zeros((runs, bases, bases))
         self.rewards = np.tile([np.inf, -np.inf], (runs, 1))  # The least and the greatest.
-        self._survey(values, novelty, gap)
+        self._survey(values, novelty, gap, np.ones(runs, bool))
         self.evidence, self.judges = np.zeros_like(self.log_prior), np.zeros((runs, bases))
         self.acting, self.fitted = np.zeros(runs, int), np.zeros(runs, int)
         self.follow_the_mode()
 
-    def _survey(self, values: Array, novelty: Array, gap: Array) -> None:
+    def _survey(self, values: Array, novelty: Array, gap: Array, usable: Array) -> None:
         size = np.sqrt(np.square(values[:, :, :-1].max(-1), dtype=float).mean((1, 2)))
         self.gap = gap.astype(float)
         self.stake = np.clip(size, self.gap, self.gap * self.trials.horizon / 2)
         self.cosines = np.stack(list(map(agreement, values, novelty)))
         # Experience that has put no candidate on trial came from another controller, as a log's does.
         overruled = self.count > LONGEST * self.trials.horizon
+        logged = [self.logged or (overruled and not record) for record in self.records]
         listed = [
-            candidates(own, values.shape[1], self.settings, logged=self.logged or (overruled and not record))
-            for own, record in zip(self.cosines, self.records, strict=True)
+            candidates(cosines, values.shape[1], self.settings, logged=logged[run], usable=usable[run])
+            for run, cosines in enumerate(self.cosines)
         ]
         self.trusts, self.log_prior = map(np.stack, zip(*listed, strict=True))
 
@@ -105,14 +106,18 @@ class Trust:
         returns = self.records[run].evidence(trusts, self.cosines[run], judges, self.stake[run], self.count)
         self.evidence[run] = fit + self.settings.returns_evidence * returns
 
-    def regroup(self, values: Array, novelty: Array, gap: Array) -> None:
+    def regroup(self, values: Array, novelty: Array, gap: Array, timed: Array | None) -> None:
         """Cluster the sources by their values ``(runs, states, bases, actions)`` at visited states.
 
         States count by their `novelty` ``(runs, states)``, so a place where the agent lingered counts once.
         Each run goes on with the candidate nearest to its present one.
+
+        Sources are not offered as they are where they prefer no action, nor in the runs marked `timed`,
+        whose aim is reward per unit of time: trials count steps, and only the correction sees durations.
         """
         before = self._of(self.acting), self._of(self.fitted)
-        self._survey(values, novelty, gap)
+        usable = np.ptp(values, axis=-1).any((1, 2))
+        self._survey(values, novelty, gap, usable if timed is None else usable & ~timed)
         # The last coefficient marks a correction, and must outweigh the others.
         weights = np.append(np.ones(values.shape[2]), 10)
         self.acting, self.fitted = ((np.abs(self.trusts - x[:, None]) @ weights).argmin(1) for x in before)

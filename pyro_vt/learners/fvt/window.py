@@ -37,6 +37,11 @@ class Window:
         """The positions of all stored transitions, oldest first."""
         return np.arange(max(self.total - self.capacity, 0), self.total)
 
+    @property
+    def timed(self) -> Array:
+        """Whether each run holds a transition that took other than one unit of time."""
+        return (self._column("duration")[:, : self.total] != 1).any(-1).cpu().numpy()
+
     def _slots(self, positions: Array) -> Tensor:
         return torch.as_tensor(positions % self.capacity, device=self._rows.device)
 
