@@ -170,9 +170,7 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
     "swimmer": (6, DENSE),
 }
 REPORTED = {
-    "maze": ["mean"],
     "frozen-lake": ["gpi", "mean", "bandit"],
-    "rooms-shifted": ["mean", "bandit", "ft-greedy"],
     "lunar-lander": ["gpi", "mean", "bandit"],
     "cliff-walking": ["gpi", "mean", "bandit"],
     "mixed": ["gpi", "mean", "bandit"],

@@ -25,6 +25,8 @@ SHARPNESS, TAIL = 3.0, 4.0
 """Evidence grows as the first times half a squared z-score, up to about the second, and then by its log."""
 RELIABLE = 5.0
 """What uncorrected sources gain by keeping their promise, since a correction can then mostly spoil them."""
+RESTLESS = 30
+"""That gain falls by twice the log of one plus the trials over this, so that the correction gets its turn."""
 BROKEN = -0.5
 """The expected surplus, in stakes, at which nothing is left of that gain."""
 MOST_BORROWED = 2.0
@@ -85,6 +87,7 @@ class Record:
 
     def __init__(self, bases: int) -> None:
         self._rows = np.zeros((0, 2 * bases + 4))
+        self._total = 0
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -93,6 +96,7 @@ class Record:
         """Note a trial that ended at `step`, under a candidate's coefficients."""
         row = np.concatenate([trust, trial.surplus, [trial.weight, trial.stalled, step]])
         self._rows = np.vstack([self._rows[1 - MOST_TRIALS :], row])
+        self._total += 1
 
     def evidence(self, trusts: Array, cosines: Array, judges: Array, stake: float, step: int) -> Array:
         """Score candidates by their returns. Those that act alike share their trials.
@@ -115,15 +119,16 @@ class Record:
         faith = PATIENCE / (PATIENCE + weight @ corrected)
         evidence, expected = outdone(OUTLYING * np.arcsinh(surplus / OUTLYING), weights, faith)
         kept, seen = np.interp(expected, [BROKEN, -HOPE_MARGIN], [0, 1]), weights.sum(1)
-        return evidence + RELIABLE * kept * seen / (seen + HOPE_TRIALS) * (trusts[:, -1] == 0)
+        gain = max(RELIABLE - 2 * np.log1p(self._total / RESTLESS), 0)
+        return evidence + gain * kept * seen / (seen + HOPE_TRIALS) * (trusts[:, -1] == 0)
 
     def state_dict(self) -> State:
         """Return the trials."""
-        return {"rows": self._rows}
+        return {"rows": self._rows, "total": self._total}
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
-        self._rows = state["rows"]
+        self._rows, self._total = state["rows"], state["total"]
 
 
 def believed(trusts: Array, log_shares: Array) -> Array:

@@ -25,6 +25,8 @@ FIRST_REBUILD, LONGEST_WAIT = 8, 1_024
 """Rebuilds come as the transitions double, and in the end this far apart."""
 SLOWING = 300
 """Updates come one step further apart after each so many steps."""
+RARE_WIDENING = 4.0
+"""A draw grows by up to this multiple where the correction is seldom tried, so that it shows more."""
 LOG_SWEEPS = 60
 """Updates of the whole window after a log."""
 
@@ -159,7 +161,8 @@ class FVTLearner(PosteriorLearner):
         self.offsets[own] = 0
         if self.chooser.corrected[run]:
             noise = self.offsets[own].normal_(generator=self.noise.generators[run])
-            self.offsets[own] = self.settings.exploration * self.guide.offsets(noise, own)
+            widening = 1 + RARE_WIDENING * self.chooser.uncorrected_share(run) ** 2
+            self.offsets[own] = self.settings.exploration * widening * self.guide.offsets(noise, own)
 
     def _note_errors(self, stretch: Stretch) -> Array:
         """Show the chooser the sources' TD errors, and return their values of the next states."""

@@ -1,6 +1,7 @@
 """Whom each run trusts: its candidates, the evidence for them, and the one that it is following."""
 
 import numpy as np
+from scipy.special import softmax
 
 from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.seeds import Streams
@@ -63,6 +64,10 @@ class Trust:
     def corrected(self) -> Array:
         """Whether each run's present draw has a correction."""
         return self.acting >= self.trusts.shape[1] // 2
+
+    def uncorrected_share(self, run: int) -> float:
+        """Return the probability that a run's sources are best taken as they are."""
+        return float(softmax(self.log_prior[run] + self.evidence[run]) @ (1 - self.trusts[run, :, -1]))
 
     def note_errors(self, reward: Array, continues: Array, taken: Array, next_value: Array) -> None:
         """Count the bases' TD errors on transitions ``(runs, n)``, whoever chose their actions."""
