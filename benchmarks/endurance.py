@@ -15,6 +15,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 from safetensors import safe_open
 
 import pyro_vt as vt
@@ -36,14 +37,20 @@ def all_finite(state):
 def steps(method, total, parts=50):
     agent = new_agent(gym.make(**TASK), method)
     probes = np.random.default_rng(0).uniform(0, 10, (64, 2))
-    print("steps  peak_MB  cpu_s  mean_return  finite")
+    print("steps  resident_MB  peak_MB  cpu_s  mean_return  finite")
     for _ in range(parts):
         before = len(agent.history.episodes)
         returns = agent.learn(total // parts).episodes["return"][before:]
         finite = np.isfinite(agent.q_values(probes)).all() and all_finite(agent.learner.state_dict())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        row = f"{agent.history.steps}  {peak:.1f}  {time.process_time():.0f}  {returns.mean():.3f}  {finite}"
-        print(row, flush=True)
+        memory = f"{psutil.Process().memory_info().rss / 2**20:.1f}  {peak:.1f}"
+        print(
+            agent.history.steps,
+            memory,
+            f"{time.process_time():.0f}  {returns.mean():.3f}",
+            finite,
+            flush=True,
+        )
 
 
 def one_step(agent, env, obs):

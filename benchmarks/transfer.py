@@ -30,7 +30,6 @@ PAPER = {
 ABLATIONS: dict[str, dict[str, Any]] = {
     "one-step targets": {"trace_decay": 0.0},
     "no Fourier features": {"fourier_pairs": 0},
-    "no source values in them": {"value_share": 0.0},
     "no hidden features": {"hidden_features": 1},
     "only the mean of all": {"groups": False},
     "always corrected": {"as_they_are": False},
@@ -40,32 +39,27 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no handover": {"handover": 0},
 }
 CHOOSING = ["only the mean of all", "always corrected", "no TD evidence", "no returns evidence"]
-ABLATED = {
-    "rooms": (
+ABLATED = [
+    (
+        "rooms",
         2_000,
-        [
-            "one-step targets",
-            "no Fourier features",
-            "no source values in them",
-            "no returns evidence",
-            "always corrected",
-            "no weight draws",
-        ],
+        20,
+        ["one-step targets", "no Fourier features", "no returns evidence", "always corrected"],
     ),
-    "maze": (3_000, [name for name in ABLATIONS if name not in ("no handover", "no returns evidence")]),
-    "mixed": (2_500, CHOOSING),
-    "mountain-car": (1_000, ["always corrected"]),
-    "wrong": (20_000, ["no handover"]),
-}
-"""Each family's horizon for ablations, and the parts that can matter there."""
+    ("maze", 3_000, 20, [name for name in ABLATIONS if name not in ("no handover", "no returns evidence")]),
+    ("maze", 10_000, 20, ["no handover"]),
+    ("mixed", 2_500, 10, CHOOSING),
+    ("mountain-car", 1_000, 20, ["always corrected"]),
+    ("wrong", 20_000, 10, ["no handover"]),
+]
+"""A family, a horizon and the runs for ablations, and the parts that can matter there."""
 
 
 def episodes_of(
-    name: str, label: str, entry: dict[str, Any], out: Path, steps: int | None = None
+    name: str, label: str, entry: dict[str, Any], out: Path, steps: int, runs: int
 ) -> pd.DataFrame:
     family = tune_rivals.family_named(name)
-    steps, runs = steps or family.steps, 20 if name in tune_rivals.HORIZONS else 10
-    folder = out / f"{name}-{steps}" / label.replace(" ", "-")
+    folder = out / f"{name}-{steps}x{runs}" / label.replace(" ", "-")
     return vt.run(family, {label: entry}, runs=runs, steps=steps, seed=SEED, out=folder).episodes
 
 
@@ -104,7 +98,10 @@ def scores_between(episodes: pd.DataFrame, start: int, stop: int) -> pd.DataFram
 def compare(name: str, out: Path) -> None:
     family = tune_rivals.family_named(name)
     steps, entries = family.steps, {"fvt": {}, **PAPER.get(name, {})}
-    tables = [episodes_of(name, label, entry, out) for label, entry in entries.items()]
+    tables = [
+        episodes_of(name, label, entry, out, steps, tune_rivals.runs_of(name))
+        for label, entry in entries.items()
+    ]
     if not (out / "rivals" / name / "summary.json").exists():
         tune_rivals.report(name, out / "rivals")
     episodes = pd.concat([*tables, vt.Results.load(out / "rivals" / name).episodes])
@@ -149,12 +146,13 @@ def successes(family: vt.Family, episodes: pd.DataFrame) -> None:
 
 
 def ablate(name: str, out: Path) -> None:
-    steps, labels = ABLATED[name]
-    whole = measures.scores(episodes_of(name, "fvt", {}, out), steps).to_numpy()
-    print(f"\n{name}, {len(whole)} runs of {steps:,} steps: fvt {interval(whole)}")
-    for label in labels:
-        episodes = episodes_of(name, label, {"method": "fvt", **ABLATIONS[label]}, out, steps)
-        print(f"  {label:22} changes it by {interval(measures.scores(episodes, steps) - whole)}", flush=True)
+    for _, steps, runs, labels in (x for x in ABLATED if x[0] == name):
+        whole = measures.scores(episodes_of(name, "fvt", {}, out, steps, runs), steps).to_numpy()
+        print(f"\n{name}, {runs} runs of {steps:,} steps: fvt {interval(whole)}")
+        for label in labels:
+            episodes = episodes_of(name, label, {"method": "fvt", **ABLATIONS[label]}, out, steps, runs)
+            change = measures.scores(episodes, steps) - whole
+            print(f"  {label:24} changes it by {interval(change)}", flush=True)
 
 
 if __name__ == "__main__":
@@ -163,6 +161,5 @@ if __name__ == "__main__":
     parser.add_argument("families", nargs="*")
     parser.add_argument("--out", type=Path, default=outside.CACHE.parent / "transfer")
     arguments = parser.parse_args()
-    job, every = (compare, tune_rivals.CANDIDATES) if arguments.job == "compare" else (ablate, ABLATED)
-    for chosen in arguments.families or every:
-        job(chosen, arguments.out)
+    for chosen in arguments.families or tune_rivals.CANDIDATES:
+        {"compare": compare, "ablate": ablate}[arguments.job](chosen, arguments.out)

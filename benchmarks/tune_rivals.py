@@ -188,6 +188,11 @@ def family_named(name: str) -> vt.Family:
     )
 
 
+def runs_of(name: str) -> int:
+    """Say how many runs are reported: more for a built-in family, whose steps are cheap."""
+    return 20 if name in HORIZONS else 10
+
+
 def search(name: str, folder: Path) -> None:
     """Print each method's candidates, best first, with their paired distance from the family's best."""
     family, path = family_named(name), folder / f"{name}.json"
@@ -215,7 +220,7 @@ def search(name: str, folder: Path) -> None:
 
 def report(name: str, folder: Path) -> None:
     """Run the tuned rivals on the reporting targets."""
-    runs, methods = 20 if name in HORIZONS else 10, REPORTED.get(name, RIVALS)
+    runs, methods = runs_of(name), REPORTED.get(name, RIVALS)
     results = vt.run(
         family_named(name), methods, runs=runs, seed=REPORTING_SEED, out=folder / name, workers=1
     )

@@ -26,14 +26,14 @@ class CorrectedQ(QFunction):
     The *bases* are each source's action values; then the sources' mean state value, which prefers no
     action; and last a network over the features, which holds what the linear correction cannot.
     The *features* join the sources' last hidden layers, centred and scaled to unit length, with random
-    Fourier features of the observation and the sources' state values. Tensors have a leading ``runs`` axis.
+    Fourier features of the observation. Tensors have a leading ``runs`` axis.
 
     Attributes:
         sources: The sources' architectures.
         source_weights: Their weights, end to end.
         projection: Shrinks the hidden layers, ``(hidden, kept)``, for all runs; None to keep them whole.
         centre: Subtracted from the projected hidden layers, ``(runs, 1, kept)``.
-        frequencies: Of the Fourier features, ``(runs, inputs + sources, count)``; the count may be zero.
+        frequencies: Of the Fourier features, ``(runs, inputs, count)``; the count may be zero.
         phases: Likewise, ``(runs, 1, count)``.
         network: The architecture of the last base, with an output for each action and one for the state.
         network_weights: Its weights; None while it is still zero.
@@ -81,12 +81,11 @@ class CorrectedQ(QFunction):
         """Give the bases ``(runs, n, bases, actions)`` and the features ``(runs, n, width)``."""
         values, hidden = self.hidden(obs)
         features = torch.nn.functional.normalize(hidden - self.centre, dim=-1)
-        best = values.amax(-1)
         if count := self.phases.shape[-1]:
-            waves = torch.baddbmm(self.phases, torch.cat([obs, best], dim=-1), self.frequencies).cos()
+            waves = torch.baddbmm(self.phases, obs, self.frequencies).cos()
             shares = math.sqrt(1 - FOURIER_SHARE), math.sqrt(2 * FOURIER_SHARE / count)
             features = torch.cat([features * shares[0], waves * shares[1]], dim=-1)
-        state_value = best.mean(-1)[..., None, None].expand(-1, -1, -1, self.actions)
+        state_value = values.amax(-1).mean(-1)[..., None, None].expand(-1, -1, -1, self.actions)
         if self.network_weights is None:
             learned = torch.zeros_like(state_value)
         else:

@@ -102,7 +102,7 @@ def test_rewards_too_large_to_square_raise_no_warning_from_numpy():
     assert agent.learn(20, callback=lambda _: None).steps == 20
 
 
-@pytest.mark.parametrize(("exploration", "found"), [(0.2, True), (0.0, False)])
+@pytest.mark.parametrize(("exploration", "found"), [(1.0, True), (0.0, False)])
 def test_draws_find_a_better_action_though_the_source_keeps_its_promise(exploration, found):
     env = Levers([1.0, 2.0], ends=True)
     agent = vt.Agent(env, sources(env, [1.0, 0.0]), seed=0, exploration=exploration, **SMALL)

@@ -152,7 +152,9 @@ def test_it_finds_the_one_right_source_at_any_scale(scale):
 
 
 def test_a_source_that_solves_the_target_is_kept():
-    assert vt.Agent(corridor(), sources(1), seed=0).learn(300).episodes.length.mean() < STATES + 0.1
+    lengths = vt.Agent(corridor(), sources(1), seed=0).learn(300).episodes.length
+
+    assert (lengths == STATES).mean() > 0.95
 
 
 def test_it_lets_go_when_every_source_misleads():

@@ -7,36 +7,15 @@ import torch
 from torch import Tensor
 
 from pyro_vt.core.learner import Setup
-from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.learners.base import sources_of
 from pyro_vt.learners.fvt.settings import FVTSettings
 from pyro_vt.models import MLP, CorrectedQ, Ensemble, Features
 
 LENGTH_PER_ENTRY = 0.15
-"""The typical Fourier length scale, over [-1, 1], for each entry of the observation."""
-VALUE_LENGTH = 0.7
-"""The same for the sources' state values, in their standard deviations."""
-CONTRAST = 2.5
-"""How much more a difference between two sources' values counts than a change that all share."""
+"""Fourier length scales lie within a factor of three of this times the observation's size, over [-1, 1]."""
 CENTRING = 0.7
 """How much of the hidden layers' mean is taken out. The rest lets a correction reach every state."""
 NETWORK_UNITS = 128
-
-
-def action_gap(values: Tensor) -> Tensor:
-    """Average how far a source's best action stands above its mean, over ``(runs, n, sources, actions)``."""
-    gap = (values.amax(-1) - values.mean(-1)).mean((1, 2))
-    return torch.maximum(gap, 1e-5 * values.abs().mean((1, 2, 3))).clamp_min(1e-9)
-
-
-def _frequencies(rng: np.random.Generator, spaces: Spaces, sources: int, settings: FVTSettings) -> Array:
-    """Draw ``(inputs + sources, pairs)`` frequencies. Length scales spread to three times either way."""
-    pairs = settings.fourier_pairs
-    on_obs = rng.standard_normal((spaces.inputs, pairs)) / (LENGTH_PER_ENTRY * spaces.size)
-    on_values = rng.standard_normal((sources, pairs)) / (VALUE_LENGTH * math.sqrt(sources))
-    on_values += (CONTRAST - 1) * (on_values - on_values.mean(0))
-    on_values[:, round(settings.value_share * pairs) :] = 0
-    return np.concatenate([x * 3 ** rng.uniform(-1, 1, pairs) for x in (on_obs, on_values)])
 
 
 class Basis:
@@ -54,7 +33,11 @@ class Basis:
             directions = np.random.default_rng(0).standard_normal((hidden, kept), np.float32)
             projection = torch.linalg.qr(weights.new_tensor(directions)).Q.contiguous()
 
-        waves = [_frequencies(x.rng("features"), spaces, len(sources.members), settings) for x in setup.seeds]
+        waves = []
+        for seed in setup.seeds:
+            rng = seed.rng("features")
+            lengths = LENGTH_PER_ENTRY * spaces.size * 3 ** rng.uniform(-1, 1, pairs)
+            waves.append(rng.standard_normal((spaces.inputs, pairs)) / lengths)
         self._waves = weights.new_tensor(np.tile(waves, 2))
         self._quarter_turns = weights.new_tensor([0, math.pi / 2]).repeat_interleave(pairs)
         self._reach = weights.new_tensor(np.minimum(spaces.high / 2 - spaces.low / 2, 1e30))
@@ -67,17 +50,13 @@ class Basis:
         """Fit the features to visited states ``(runs, n, inputs)``, unless the network depends on them."""
         if self.q.network_weights is not None:
             return
-        values, hidden = self.q.hidden(obs)
-        self.q.centre = CENTRING * hidden.mean(1, keepdim=True)
+        self.q.centre = CENTRING * self.q.hidden(obs)[1].mean(1, keepdim=True)
         # An entry is measured by half its range, or by the span visited where the range is far wider.
         low, high = obs.aminmax(dim=1, keepdim=True)
         unvaried = torch.where((self._reach > 0) & (self._reach < 1e6), self._reach, 1.0)
         span = torch.where(high > low, torch.minimum(self._reach, high - low), unvaried)
-        variance, mean = torch.var_mean(values.amax(-1).double(), dim=1, correction=0, keepdim=True)
-        spread = variance.mean(-1, keepdim=True).sqrt().to(obs) + 2 * action_gap(values)[:, None, None]
-        unit = torch.cat([torch.where(span > 1e-20, span, 1.0), spread.expand_as(mean)], dim=-1)
-        self.q.frequencies = self._waves / unit.mT
-        self.q.phases = self._quarter_turns - torch.cat([low, mean.to(obs)], dim=-1) @ self.q.frequencies
+        self.q.frequencies = self._waves / torch.where(span > 1e-20, span, 1.0).mT
+        self.q.phases = self._quarter_turns - low @ self.q.frequencies
 
     def state_dict(self) -> dict[str, Tensor | None]:
         """Return the parts that were drawn or fitted."""

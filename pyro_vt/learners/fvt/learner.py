@@ -25,8 +25,6 @@ FIRST_REBUILD, LONGEST_WAIT = 8, 1_024
 """Rebuilds come as the transitions double, and in the end this far apart."""
 SLOWING = 300
 """Updates come one step further apart after each so many steps."""
-RARE_WIDENING = 4.0
-"""A draw grows by up to this multiple where the correction is seldom tried, so that it shows more."""
 LOG_SWEEPS = 60
 """Updates of the whole window after a log."""
 
@@ -157,12 +155,13 @@ class FVTLearner(PosteriorLearner):
             self._rebuild()
 
     def _draw_offsets(self, run: int) -> None:
+        """Draw in full only where the correction is seldom tried. In steady use its mean explores better."""
         own = slice(run, run + 1)
         self.offsets[own] = 0
         if self.chooser.corrected[run]:
             noise = self.offsets[own].normal_(generator=self.noise.generators[run])
-            widening = 1 + RARE_WIDENING * self.chooser.uncorrected_share(run) ** 2
-            self.offsets[own] = self.settings.exploration * widening * self.guide.offsets(noise, own)
+            scale = self.settings.exploration * self.chooser.uncorrected_share(run) ** 2
+            self.offsets[own] = scale * self.guide.offsets(noise, own)
 
     def _note_errors(self, stretch: Stretch) -> Array:
         """Show the chooser the sources' TD errors, and return their values of the next states."""

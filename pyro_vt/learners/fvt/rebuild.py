@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_vt.core.spaces import Array
-from pyro_vt.learners.fvt.basis import Basis, action_gap
+from pyro_vt.learners.fvt.basis import Basis
 from pyro_vt.learners.fvt.handover import hand_over
 from pyro_vt.learners.fvt.natural import NaturalGradient
 from pyro_vt.learners.fvt.window import Window
@@ -49,4 +49,10 @@ def survey(q: CorrectedQ, obs: Tensor) -> list[Array]:
     """Give the values at `obs` of all bases but the network, how unusual each state is, and the gap."""
     bases, features = q.inputs(obs)
     novelty = 1 / (features @ features.mT).clamp_min(0).pow(4).sum(-1).clamp_min(0.1)
-    return [x.cpu().numpy() for x in (bases[:, :, :-1], novelty, action_gap(bases[:, :, :-2]))]
+    return [x.cpu().numpy() for x in (bases[:, :, :-1], novelty, _action_gap(bases[:, :, :-2]))]
+
+
+def _action_gap(values: Tensor) -> Tensor:
+    """Average how far a source's best action stands above its mean, over ``(runs, n, sources, actions)``."""
+    gap = (values.amax(-1) - values.mean(-1)).mean((1, 2))
+    return torch.maximum(gap, 1e-5 * values.abs().mean((1, 2, 3))).clamp_min(1e-9)

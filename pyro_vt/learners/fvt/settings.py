@@ -14,10 +14,9 @@ class FVTSettings(QSettings):
         kappa: Sharpness of the mellowmax, per action gap.
         trace_decay: The share of each later step's TD error that a target takes in; 0 for one-step targets.
         criterion: ``"discounted"``, or ``"average"`` for reward per unit of time.
-        exploration: Scales the correction's deviations in the draws that the agent acts on.
+        exploration: Scales the draws of the correction that the agent acts on, while it is seldom tried.
         hidden_features: The most features taken from the sources' last hidden layers.
         fourier_pairs: Random Fourier features of the observation, in pairs.
-        value_share: The share of those that also see the sources' state values.
         window: The latest transitions that the correction is fitted to.
         refresh: Older targets that are brought up to date for each step taken.
         longest_period: The most steps between updates. There is one every step at first.
@@ -32,10 +31,9 @@ class FVTSettings(QSettings):
     kappa: float = Field(3.0, gt=0)
     trace_decay: float = Field(0.8, ge=0, le=1)
     criterion: Criterion = "discounted"
-    exploration: float = Field(0.2, ge=0)
+    exploration: float = Field(1.0, ge=0)
     hidden_features: int = Field(128, ge=1, le=4_096)
     fourier_pairs: int = Field(64, ge=0, le=2_048)
-    value_share: float = Field(0.6, ge=0, le=1)
     window: int = Field(8_192, ge=256, le=1_000_000)
     refresh: int = Field(96, ge=1)
     longest_period: int = Field(4, ge=1, le=32)
