@@ -40,25 +40,18 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 }
 CHOOSING = ["only the mean of all", "always corrected", "no TD evidence", "no returns evidence"]
 ABLATED = [
-    (
-        "rooms",
-        2_000,
-        20,
-        ["one-step targets", "no Fourier features", "no returns evidence", "always corrected"],
-    ),
-    ("maze", 3_000, 20, [name for name in ABLATIONS if name not in ("no handover", "no returns evidence")]),
-    ("maze", 10_000, 20, ["no handover"]),
-    ("mixed", 2_500, 10, CHOOSING),
-    ("mountain-car", 1_000, 20, ["always corrected"]),
-    ("wrong", 20_000, 10, ["no handover"]),
+    ("rooms", 2_000, ["one-step targets", "no Fourier features", "no returns evidence", "always corrected"]),
+    ("maze", 3_000, [name for name in ABLATIONS if name not in ("no handover", "no returns evidence")]),
+    ("maze", 10_000, ["no handover"]),
+    ("mixed", 2_500, CHOOSING),
+    ("mountain-car", 1_000, ["always corrected"]),
+    ("wrong", 20_000, ["no handover"]),
 ]
-"""A family, a horizon and the runs for ablations, and the parts that can matter there."""
+"""A family, a horizon for ablations, and the parts that can matter there."""
 
 
-def episodes_of(
-    name: str, label: str, entry: dict[str, Any], out: Path, steps: int, runs: int
-) -> pd.DataFrame:
-    family = tune_rivals.family_named(name)
+def episodes_of(name: str, label: str, entry: dict[str, Any], out: Path, steps: int) -> pd.DataFrame:
+    family, runs = tune_rivals.family_named(name), tune_rivals.runs_of(name)
     folder = out / f"{name}-{steps}x{runs}" / label.replace(" ", "-")
     return vt.run(family, {label: entry}, runs=runs, steps=steps, seed=SEED, out=folder).episodes
 
@@ -98,10 +91,7 @@ def scores_between(episodes: pd.DataFrame, start: int, stop: int) -> pd.DataFram
 def compare(name: str, out: Path) -> None:
     family = tune_rivals.family_named(name)
     steps, entries = family.steps, {"fvt": {}, **PAPER.get(name, {})}
-    tables = [
-        episodes_of(name, label, entry, out, steps, tune_rivals.runs_of(name))
-        for label, entry in entries.items()
-    ]
+    tables = [episodes_of(name, label, entry, out, steps) for label, entry in entries.items()]
     if not (out / "rivals" / name / "summary.json").exists():
         tune_rivals.report(name, out / "rivals")
     episodes = pd.concat([*tables, vt.Results.load(out / "rivals" / name).episodes])
@@ -146,11 +136,11 @@ def successes(family: vt.Family, episodes: pd.DataFrame) -> None:
 
 
 def ablate(name: str, out: Path) -> None:
-    for _, steps, runs, labels in (x for x in ABLATED if x[0] == name):
-        whole = measures.scores(episodes_of(name, "fvt", {}, out, steps, runs), steps).to_numpy()
-        print(f"\n{name}, {runs} runs of {steps:,} steps: fvt {interval(whole)}")
+    for _, steps, labels in (x for x in ABLATED if x[0] == name):
+        whole = measures.scores(episodes_of(name, "fvt", {}, out, steps), steps).to_numpy()
+        print(f"\n{name}, {len(whole)} runs of {steps:,} steps: fvt {interval(whole)}")
         for label in labels:
-            episodes = episodes_of(name, label, {"method": "fvt", **ABLATIONS[label]}, out, steps, runs)
+            episodes = episodes_of(name, label, {"method": "fvt", **ABLATIONS[label]}, out, steps)
             change = measures.scores(episodes, steps) - whole
             print(f"  {label:24} changes it by {interval(change)}", flush=True)
 

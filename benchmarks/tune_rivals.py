@@ -169,14 +169,9 @@ CANDIDATES: dict[str, tuple[int, list[Candidate]]] = {
     "reacher": (6, DENSE),
     "swimmer": (6, DENSE),
 }
-REPORTED = {
-    "frozen-lake": ["gpi", "mean", "bandit"],
-    "lunar-lander": ["gpi", "mean", "bandit"],
-    "cliff-walking": ["gpi", "mean", "bandit"],
-    "mixed": ["gpi", "mean", "bandit"],
-    "reacher": ["gpi", "mean", "bandit"],
-    "swimmer": ["gpi", "mean", "bandit"],
-    "wrong": ["ddqn"],
+REPORTED = {"wrong": ["ddqn"]} | {
+    name: ["gpi", "mean", "bandit"]
+    for name in ("frozen-lake", "lunar-lander", "cliff-walking", "mixed", "reacher", "swimmer")
 }
 """Where some rivals are left out. Tuning showed them far behind, or the comparison is with ``ddqn`` alone."""
 

@@ -1,5 +1,6 @@
 """Stored files: nested dictionaries of arrays and JSON values, in one safetensors file."""
 
+import glob
 import json
 import os
 import uuid
@@ -68,6 +69,13 @@ def save_state(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
     header = {"format": f"pyro-vt {kind}", "version": str(FORMAT_VERSION), "crc32": checksum(text, arrays)}
     with atomic(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(arrays, header | {"state": text}))
+
+
+def files_named(path: Path) -> list[Path]:
+    """List a folder's ``.zip`` archives, a file itself, or a pattern's matches, in alphabetical order."""
+    if path.is_dir():
+        return sorted(path.glob("*.zip"))
+    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))
 
 
 def checksum(text: str, arrays: Mapping[str, Array]) -> str:

@@ -1,6 +1,5 @@
 """Sources as configurations and commands name them: built-in sets, files and patterns."""
 
-import glob
 import os
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyro_vt import families
 from pyro_vt.core.spaces import Spaces
+from pyro_vt.core.storage import files_named
 
 if TYPE_CHECKING:
     from pyro_vt.sources.sources import Sources
@@ -19,11 +19,7 @@ def expanded(part: str | os.PathLike[str]) -> list[str]:
     if part in families.names():
         return [str(part)]
     path = Path(part).expanduser().resolve()
-    if path.is_dir():
-        found = list(map(str, path.glob("*.zip")))
-    else:
-        found = [] if path.exists() else glob.glob(str(path))
-    return sorted(map(os.path.realpath, found)) or [str(path)]
+    return sorted(map(os.path.realpath, files_named(path))) or [str(path)]
 
 
 def load_sources(parts: Sequence[Any], spaces: Callable[[], Spaces | None] = lambda: None) -> "Sources":

@@ -1,6 +1,5 @@
 """From archives to a set of sources."""
 
-import glob
 import os
 import warnings
 from collections.abc import Iterable, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from pyro_vt.core.spaces import Spaces
-from pyro_vt.core.storage import PathLike
+from pyro_vt.core.storage import PathLike, files_named
 from pyro_vt.models import MLP, Standardised
 from pyro_vt.sources.arguments import chosen_names
 from pyro_vt.sources.sb3.archive import DAMAGE, Archive
@@ -70,8 +69,7 @@ def _archives(path: Any) -> list[Path]:
     for candidate in (path, Path(f"{path}.zip")):
         if candidate.is_file():
             return [candidate]
-    found = path.glob("*.zip") if path.is_dir() else map(Path, glob.glob(str(path)))
-    if not (files := sorted(found)):
+    if not (files := files_named(path)):
         raise FileNotFoundError(f"There is no Stable-Baselines3 archive at {path}.")
     return files
 
