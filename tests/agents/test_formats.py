@@ -1,4 +1,4 @@
-"""Stored files. `python tests/agents/stored/make.py` wrote those in `stored`, which must stay readable."""
+"""Stored files: what is refused, and why."""
 
 import json
 import pickle
@@ -16,7 +16,7 @@ from agent_toys import CELLS, MAIN, agent_of, class_of, env_for, optimal_values,
 import pyro_vt as vt
 from pyro_vt.core.storage import FORMAT_VERSION, load_state, save_state
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored" / "1"
 LOADERS = {"agent": vt.Agent.load, "sources": vt.Sources.load}
 
 
