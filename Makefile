@@ -22,7 +22,7 @@ test: docs
 # Adds the slow tests, and ArviZ 1.x, which needs Python 3.12 or later.
 test-all: test .venv-arviz1/ready.stamp
 	$(BIN)/pytest -m slow
-	.venv-arviz1/bin/python -m pytest tests/inspection -m "not slow"
+	.venv-arviz1/bin/python -m pytest tests/analysis -m "not slow"
 
 .venv-arviz1/ready.stamp: pyproject.toml
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-arviz1 -c conda-forge python=3.12 pytorch-cpu pip

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 import pyro_vt as vt
 from pyro_vt import plots
+from pyro_vt.core.source import Source
 from pyro_vt.models import MLP, Features
-from pyro_vt.sources.sources import Source
 
 STEPS = 300
 DOMAINS = {"rooms": "Rooms", "cartpole": "CartPole", "mountain-car": "MountainCar", "maze": "Maze"}

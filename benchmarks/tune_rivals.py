@@ -18,7 +18,8 @@ import outside
 from common import GREEDY
 
 import pyro_vt as vt
-from pyro_vt.agents.methods import Method
+from pyro_vt.core.method import Method
+from pyro_vt.experiments.config import METHODS
 from pyro_vt.experiments.measures import mean_and_margin
 
 TUNING_SEED, REPORTING_SEED = 1000, 0
@@ -197,7 +198,9 @@ def search(name: str, folder: Path) -> None:
     family = replace(family, sources=pool, settings={})
     known, rows = json.loads(path.read_text()) if path.exists() else {}, {}
     for method, settings in candidates:
-        key = json.dumps([method, runs, dict(Method.named(method).settings(settings))], sort_keys=True)
+        key = json.dumps(
+            [method, runs, dict(Method.named(method, METHODS).settings(settings))], sort_keys=True
+        )
         if key not in known:
             entry = {method: settings}
             results = vt.run(family, entry, runs=runs, chunk_runs=runs, seed=TUNING_SEED, workers=1)

@@ -11,7 +11,7 @@ import pytest
 
 import pyro_vt as vt
 from pyro_vt import theory
-from pyro_vt.agents.base import BaseAgent
+from pyro_vt.core.agent import BaseAgent
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

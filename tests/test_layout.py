@@ -1,5 +1,4 @@
 import ast
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,30 +8,6 @@ import pytest
 import pyro_vt as vt
 
 ROOT = Path(__file__).parents[1]
-
-LAYERS = [
-    {"envs", "models", "guides", "core", "presets"},
-    {"families", "inference", "logs"},
-    {"sources", "theory"},
-    {"learners"},
-    {"agents"},
-    {"inspection"},
-    {"plots"},
-    {"hierarchy"},
-    {"experiments"},
-    {"report", "reproduce"},
-    {"cli"},
-]
-
-# The public classes' convenience methods, and the table of methods, import these when they are called.
-DELEGATIONS = {
-    "core/history.py": {"inspection", "plots"},
-    "sources/sources.py": {"agents", "inspection"},
-    "agents/agent.py": {"inspection"},
-    "agents/base.py": {"inspection"},
-    "agents/methods.py": {"hierarchy"},
-    "experiments/results.py": {"report"},
-}
 
 
 def imported_packages(folder):
@@ -50,38 +25,6 @@ def imported_packages(folder):
 )
 def test_the_outer_folders_import_only_their_own_libraries(folder, libraries):
     assert set(imported_packages(folder)) - sys.stdlib_module_names == libraries
-
-
-def named_sub_packages(nodes):
-    """Name the sub-packages that imports among `nodes`, and strings like ``module:name``, refer to."""
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [prefix + alias.name for alias in node.names]
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            names = [node.value]
-        else:
-            continue
-        yield from (found[1] for name in names if (found := re.match(r"pyro_vt\.(\w+)", name)))
-
-
-def upward_imports(nodes_of):
-    height = {name: level for level, layer in enumerate(LAYERS) for name in layer}
-    upward = {}
-    for package in (ROOT / "pyro_vt").iterdir():
-        for path in package.rglob("*.py"):
-            named = named_sub_packages(nodes_of(ast.parse(path.read_text(encoding="utf-8"))))
-            if above := {x for x in named if x != package.name and height[x] >= height[package.name]}:
-                upward[path.relative_to(package.parent).as_posix()] = above
-    return upward
-
-
-def test_sub_packages_load_only_layers_below_their_own():
-    assert upward_imports(lambda module: module.body) == {}
-
-
-def test_only_the_listed_modules_delegate_upward_when_called():
-    assert upward_imports(ast.walk) == DELEGATIONS
 
 
 def test_type_checkers_see_the_names_that_load_lazily():

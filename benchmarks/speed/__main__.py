@@ -31,7 +31,7 @@ def main() -> None:
     names = parser.parse_args().sections
     if unknown := set(names) - SECTIONS.keys():
         parser.error(f"unknown sections {sorted(unknown)}; choose from {list(SECTIONS)}")
-    for module in ("torch._dynamo", "pyro_vt.learners.fvt", "pyro_vt.agents.agent"):
+    for module in ("torch._dynamo", "pyro_vt.algorithms.fvt", "pyro_vt.agent"):
         import_module(module)  # Once here, and not in each fork's timed steps.
 
     cells(["Case", "Ours", "Peak MB", "Rival", "Peak MB", "Speed-up"])

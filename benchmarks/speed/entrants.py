@@ -13,13 +13,14 @@ from stable_baselines3 import DQN as Rival
 from timing import Entrant, Work
 
 import pyro_vt as vt
-from pyro_vt.agents.methods import Method
+from pyro_vt.algorithms.variational import LARGEST_CHOLESKY
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.loop import Loop
+from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
-from pyro_vt.learners.variational import LARGEST_CHOLESKY
+from pyro_vt.core.source import Source
+from pyro_vt.experiments.config import METHODS
 from pyro_vt.models import MLP, Features, first_order
-from pyro_vt.sources.sources import Source
 
 DOMAINS = ("rooms", "cartpole", "mountain-car", "maze")
 DQN = {"hidden": (64, 64), "batch_size": 64}
@@ -70,7 +71,7 @@ def synthetic(sources: int = 10, hidden: tuple[int, ...] = (32,), actions: int =
 
 def loop(task: Task, method: str, runs: int = 1, **settings: Any) -> Loop:
     """Build the loop that `Agent.learn` and `vt.run` turn."""
-    return Loop(Method.named(method).build(task(runs), settings), method)
+    return Loop(Method.named(method, METHODS).build(task(runs), settings), method)
 
 
 def ours(task: Task, method: str, runs: int = 1, *, total: int | None = None, **settings: Any) -> Entrant:

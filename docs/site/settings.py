@@ -6,7 +6,8 @@ from pathlib import Path
 
 import griffe
 
-from pyro_vt.agents.methods import METHODS, Method
+from pyro_vt.core.method import Method
+from pyro_vt.experiments.config import METHODS
 
 PAGE = Path(__file__).parents[1] / "settings.md"
 OPENING = """# Settings
@@ -54,7 +55,7 @@ def section(methods):
 def on_pre_build(config):
     kin = defaultdict(dict)  # Methods whose settings share a first field after the replay's share a table.
     for name in METHODS:
-        method = Method.named(name)
+        method = Method.named(name, METHODS)
         own = [setting for setting in method.setting_names if setting != "replay_size"]
         if own:
             kin[own[0]]["C-mgvt" if name == "mgvt" else name] = method

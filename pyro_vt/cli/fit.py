@@ -9,7 +9,7 @@ from pyro_vt.cli.options import Assignments, Seed, given
 from pyro_vt.cli.output import holds, print_table, require_ours
 
 if TYPE_CHECKING:
-    from pyro_vt.agents.agent import Agent
+    from pyro_vt.agent import Agent
 
 Origin = Annotated[
     list[str],
@@ -98,7 +98,7 @@ def fit(
 
 def _agent(sources: list[str], options: dict[str, Any], assignments: list[str]) -> "Agent":
     """Load the agent that `sources` names, or make one from them."""
-    from pyro_vt.agents.agent import Agent
+    from pyro_vt.agent import Agent
     from pyro_vt.experiments.config import override
     from pyro_vt.experiments.source_files import load_sources
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from pyro_vt.cli.output import print_table
-from pyro_vt.inspection.wording import short
+from pyro_vt.core.display import short
 
 if TYPE_CHECKING:
     from pyro_vt.experiments.results import Results

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pyro_vt.core import display
 from pyro_vt.core.learner import Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
@@ -106,11 +107,28 @@ class History:
         ]
         return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["method", "run", "step"])
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each episode's discounted return, and their running mean with its 95% interval."""
-        from pyro_vt.plots import learning_curve
+    def plot(self, ax: "Axes | None" = None, *, last: int = 20) -> "Axes":
+        """Draw each episode's discounted return, and the mean of the `last` ones with its 95% interval."""
+        from scipy.special import stdtrit
 
-        return learning_curve(self, ax=ax)
+        if (episodes := self.episodes).empty:
+            raise ValueError("No episode has ended yet, so there is no curve to draw.")
+        window = episodes.discounted_return.rolling(last, min_periods=1)
+        margin = window.std() / window.count() ** 0.5 * stdtrit(window.count() - 1, 0.975)
+        curve = episodes.assign(step=episodes.end_step, mean=window.mean(), margin=margin[window.count() > 4])
+        ax = display.learning_curves(curve, "Discounted return", ax=ax)
+        (dots,) = ax.plot(curve.step, curve.discounted_return, ".", color="0.6", markersize=4, zorder=1)
+        display.legend_beside(ax, {f"mean of last {last}": ax.lines[-2], "episode": dots})
+        return ax
+
+    def progress(self) -> dict[str, object]:
+        """Say how much has happened, and how the returns have changed, as rows of a table."""
+        returns = self.episodes.discounted_return
+        rows: dict[str, object] = {"Steps": f"{self.steps:,}", "Episodes": f"{len(returns):,}"}
+        if n := min(max(len(returns) // 2, 1), len(returns), 10):
+            first, last = returns.head(n).mean(), returns.tail(n).mean()
+            rows["Discounted return"] = f"{first:.3g} over the first {n}, {last:.3g} over the latest {n}"
+        return rows
 
     def state_dict(self) -> State:
         """Return the whole record."""
@@ -131,9 +149,9 @@ class History:
         self._metric_every, self._metric_rows = state["metric_every"], dict(state["metrics"])
 
     def _repr_html_(self) -> str:
-        from pyro_vt.inspection.displays import history_html
-
-        return history_html(self)
+        names = dict.fromkeys(name.partition("/")[0] for name in self.metrics.columns[3:])
+        rows = self.progress() | ({"Metrics": ", ".join(names)} if names else {})
+        return display.card(f"History of {self.method}", display.facts(rows))
 
     def __repr__(self) -> str:
         episodes = len(self._rows) // len(EPISODE_COLUMNS)

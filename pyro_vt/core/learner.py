@@ -15,11 +15,8 @@ from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.core.storage import State
 
-Policy = Callable[[Array, Array | None, Array], Array]
-"""Gives actions ``(runs,)`` from packed observations, masks, and whether each begins an episode."""
-
-NO_ACTION = -1
-"""What a learner chooses where its action values are not finite. No environment ever gets it."""
+Follower = Callable[[Array, Array | None, Array], Array]
+"""Gives each run's action from its observation, what is allowed, and whether it begins an episode."""
 
 
 class Learner(Protocol):
@@ -29,12 +26,12 @@ class Learner(Protocol):
     can be evaluated on a separate environment.
     """
 
-    def act(self, obs: Any, allowed: Array | None = None) -> int:
+    def act(self, obs: Any, allowed: Array | None = None) -> Any:
         """Choose an action. `allowed` is passed only when the environment gives a mask."""
         ...
 
     def observe(
-        self, obs: Any, action: int, reward: float, next_obs: Any, terminated: bool, truncated: bool
+        self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, truncated: bool
     ) -> None:
         """Learn from one transition."""
         ...
@@ -45,13 +42,14 @@ class Steps(NamedTuple):
 
     Attributes:
         obs: Packed observations, shape ``(n, size)``.
-        action: Positions in the action space, counting from zero, shape ``(n,)``.
+        action: Packed actions. Discrete ones are positions that count from zero, shape ``(n,)``.
         reward: Shape ``(n,)``.
         next_obs: Shape ``(n, size)``.
         terminated: Nothing follows `next_obs`, so its value is zero.
         truncated: The chain of transitions ends here, but `next_obs` keeps its value.
         duration: Time that each action took, from ``info["duration"]``; 1 by default.
-        next_allowed: Actions allowed in `next_obs`, shape ``(n, actions)``; None for all.
+        next_allowed: Actions allowed in `next_obs`, such as a mask ``(n, actions)``; None for all.
+        allowed: Likewise in `obs`.
     """
 
     obs: Array
@@ -62,8 +60,9 @@ class Steps(NamedTuple):
     truncated: Array
     duration: Array
     next_allowed: Array | None = None
+    allowed: Array | None = None
 
-    def take(self, rows: slice | Array) -> "Steps":
+    def take(self, rows: Any) -> "Steps":
         """Select along the leading axis."""
         return Steps._make(None if field is None else field[rows] for field in self)
 
@@ -108,10 +107,12 @@ class BatchLearner(ABC):
         settings_type: The settings that the constructor takes.
         parts: Names of attributes that hold state: JSON values, NumPy arrays, Torch tensors, or
             objects with ``state_dict`` and ``load_state_dict``.
+        any_actions: Whether it takes Box and MultiDiscrete actions as well as Discrete ones.
     """
 
     settings_type: ClassVar[type[Settings]] = Settings
     parts: ClassVar[tuple[str, ...]] = ()
+    any_actions: ClassVar[bool] = False
 
     def __init__(self, setup: Setup, settings: Any) -> None:
         self.setup = setup
@@ -131,7 +132,7 @@ class BatchLearner(ABC):
 
     @abstractmethod
     def act(self, obs: Array, allowed: Array | None) -> Array:
-        """Choose action positions ``(runs,)`` for packed `obs` ``(runs, size)``."""
+        """Choose packed actions ``(runs, ...)`` for packed `obs` ``(runs, size)``."""
 
     @abstractmethod
     def observe(self, steps: Steps) -> None:
@@ -139,9 +140,9 @@ class BatchLearner(ABC):
 
     @abstractmethod
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
-        """Give the best actions ``(runs, n)`` for `obs` ``(runs, n, size)``, changing nothing."""
+        """Give the best actions ``(runs, n, ...)`` for `obs` ``(runs, n, size)``, changing nothing."""
 
-    def policy(self) -> Policy:
+    def policy(self) -> Follower:
         """Return the greedy policy for one evaluation. Only a policy with a memory needs its own."""
         return lambda obs, allowed, starting: self.greedy(
             obs[:, None], None if allowed is None else allowed[:, None]
@@ -154,9 +155,16 @@ class BatchLearner(ABC):
     def interrupt(self, run: int) -> None:  # noqa: B027
         """Note that a run's next transition will not follow from its last."""
 
-    def threads(self) -> AbstractContextManager[None]:
-        """Return the context in which to call this learner, which may limit Torch's threads."""
+    def reset(self, run: int) -> None:  # noqa: B027
+        """Note that a run's episode was abandoned, and its environment is about to be reset."""
+
+    def context(self) -> AbstractContextManager[None]:
+        """Return the context in which to call this learner, such as Torch's default settings."""
         return nullcontext()
+
+    def trust(self) -> Array | None:
+        """Return the reliance on each source, ``(runs, sources)``, if the method has such a thing."""
+        return None
 
     def metrics(self) -> dict[str, Array]:
         """Return named diagnostics of the latest step, each of shape ``(runs,)``."""
@@ -194,7 +202,7 @@ class Separately(BatchLearner):
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
         return _by_run([learner.greedy for learner in self.learners], obs, allowed)
 
-    def policy(self) -> Policy:
+    def policy(self) -> Follower:
         return partial(_by_run, [learner.policy() for learner in self.learners])
 
     def observe(self, steps: Steps) -> None:
@@ -208,8 +216,15 @@ class Separately(BatchLearner):
     def interrupt(self, run: int) -> None:
         self.learners[run].interrupt(0)
 
-    def threads(self) -> AbstractContextManager[None]:
-        return self.learners[0].threads()
+    def context(self) -> AbstractContextManager[None]:
+        return self.learners[0].context()
+
+    def reset(self, run: int) -> None:
+        self.learners[run].reset(0)
+
+    def trust(self) -> Array | None:
+        each = [shares for learner in self.learners if (shares := learner.trust()) is not None]
+        return np.concatenate(each) if each else None
 
     def metrics(self) -> dict[str, Array]:
         each = [learner.metrics() for learner in self.learners]

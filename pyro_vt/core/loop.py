@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 
+from pyro_vt.core.environments import Environments
 from pyro_vt.core.history import History
+from pyro_vt.core.identity import Experience
 from pyro_vt.core.learner import BatchLearner, Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
-from pyro_vt.core.world import World
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,22 +30,26 @@ class Loop:
 
     Attributes:
         torn: An update was cut short by an exception, so the learner may hold only part of it.
+        experience: Where each step is counted, if anywhere.
     """
 
     def __init__(self, learner: BatchLearner, label: str, window: int | None = None) -> None:
         setup = learner.setup
         self.learner = learner
-        self.world = World(setup.envs, setup.spaces, setup.seeds)
+        self.environments = Environments(setup.envs, setup.spaces, setup.seeds)
         self.history = History(label, [seed.run for seed in setup.seeds], setup.gamma, window)
         self._chained = [False] * setup.runs  # Whether each run's last transition awaits a successor.
         self.torn = False
+        self.experience: Experience | None = None
 
     def run(self, steps: int, after_step: Callable[[Steps], bool | None] | None = None) -> None:
         """Take `steps` steps in every run, or stop early when `after_step` returns False."""
-        world = self.world
-        world.resume()
-        for run, obs in enumerate(world.obs):
+        environments = self.environments
+        environments.resume()
+        for run, obs in enumerate(environments.obs):
             if obs is None:
+                if self._chained[run]:
+                    self.learner.reset(run)
                 self.interrupt(run)
         try:
             for _ in range(steps):
@@ -53,14 +58,14 @@ class Loop:
                 if after_step is not None and after_step(transitions) is False:
                     break
         finally:
-            world.pause()
+            environments.pause()
 
     def _step(self) -> Steps:
         try:
-            obs, allowed = self.world.look()
-            with self.learner.threads():
+            obs, allowed = self.environments.look()
+            with self.learner.context():
                 actions = self.learner.act(obs, allowed)
-            return self.world.step(obs, actions)
+            return self.environments.step(obs, allowed, actions)
         except BaseException as error:
             self._chained = [True] * len(self._chained)  # An action may be waiting for its outcome.
             where = f"At step {self.history.steps + 1}"
@@ -74,8 +79,8 @@ class Loop:
             self.observe(steps)
         except BaseException as error:
             if self.torn:
-                self.history.record(steps)  # The step was taken, whatever the learner has made of it.
-                self.world.obs = [None] * len(self.world.obs)
+                self._record(steps)  # The step was taken, whatever the learner has made of it.
+                self.environments.obs = [None] * len(self.environments.obs)
                 self._chained = [True] * len(self._chained)
                 error.add_note(f"In the update after step {self.history.steps}, which is incomplete")
             raise
@@ -83,17 +88,22 @@ class Loop:
     def observe(self, steps: Steps) -> None:
         """Learn from, and record, one transition of each run."""
         self.torn = True
-        with self.learner.threads():
+        with self.learner.context():
             self.learner.observe(steps)
-        self.history.record(steps)
+        self._record(steps)
         self._chained = (~(steps.terminated | steps.truncated)).tolist()
         self.torn = False
         if self.history.wants_metrics and (metrics := self.metrics()):
             self.history.record_metrics(metrics)
 
+    def _record(self, steps: Steps) -> None:
+        self.history.record(steps)
+        if self.experience is not None:
+            self.experience.add(steps)
+
     def metrics(self) -> dict[str, Array]:
         """Return the learner's diagnostics of the latest step."""
-        with self.learner.threads():
+        with self.learner.context():
             return self.learner.metrics()
 
     def interrupt(self, run: int) -> None:
@@ -107,15 +117,16 @@ class Loop:
         """Return all that a loop built alike needs in order to continue exactly."""
         return {
             "learner": self.learner.state_dict(),
-            "world": self.world.state_dict(),
+            "environments": self.environments.state_dict(),
             "history": self.history.state_dict(),
             "chained": self._chained,
         }
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
-        self.learner.load_state_dict(state["learner"])
-        self.world.load_state_dict(state["world"])
+        with self.learner.context():
+            self.learner.load_state_dict(state["learner"])
+        self.environments.load_state_dict(state["environments"])
         self.history.load_state_dict(state["history"])
         self._chained = state["chained"]
 
@@ -127,23 +138,29 @@ def evaluate(
     *,
     label: str = "",
     max_steps: int = LONGEST_EVALUATION,
-    make_world: Callable[..., World] = World,
+    statistics: Sequence[list[State]] = (),
+    make_environments: Callable[..., Environments] = Environments,
 ) -> "pd.DataFrame":
     """Run the greedy policy for `episodes` episodes per run, leaving the learner as it was.
 
-    Every call meets the same episodes' seeds. The columns are those of `History.episodes`.
+    Every call meets the same episodes' seeds. The columns are those of `History.episodes`. Normalising
+    wrappers that have seen nothing yet are given the training environments' `statistics`.
     """
     setup = learner.setup
-    world = make_world(envs, setup.spaces, setup.seeds, "evaluation")
+    environments = make_environments(envs, setup.spaces, setup.seeds, "evaluation")
+    environments.statistics = list(statistics)
+    environments.resume()
     history = History(label, [seed.run for seed in setup.seeds], setup.gamma, window=max_steps)
     finished = np.zeros(setup.runs, int)
     policy = learner.policy()
     while finished.min() < episodes:
-        starting = np.array([obs is None for obs in world.obs])
-        obs, allowed = world.look()
-        history.record(world.step(obs, policy(obs, allowed, starting)))
+        starting = np.array([obs is None for obs in environments.obs])
+        obs, allowed = environments.look()
+        with learner.context():
+            actions = policy(obs, allowed, starting)
+        history.record(environments.step(obs, allowed, actions))
         for run, (length, *_) in enumerate(history.open):
             if not length:
                 finished[run] += 1
-                world.obs[run] = None
+                environments.obs[run] = None
     return history.episodes.groupby("run").head(episodes).reset_index(drop=True)

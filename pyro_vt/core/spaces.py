@@ -1,18 +1,20 @@
-"""A task's spaces, and the checks on what is said to come from them."""
+"""A task's spaces, and its observations in the three forms that the package uses.
 
-from collections.abc import Mapping
+A *raw* observation is the environment's own. A *packed* one is a fresh float64 vector with an entry for
+each raw number. An *encoded* one is a network's float32 input, in which categories are one-hot, exactly as
+`gymnasium.spaces.flatten` lays them out.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces as gs
-from numpy.typing import ArrayLike, NDArray
 
-from pyro_vt.core import packing
-from pyro_vt.core.descriptions import build, describe, without_bounds
-from pyro_vt.core.environments import layers
-
-Array = NDArray[Any]
+from pyro_vt.core.actions import ActionCodec, DiscreteCodec
+from pyro_vt.core.actions import Array as Array
 
 LARGEST = 1e30
 """Learners add numbers up in float32, so a larger one is as bad as an infinite one."""
@@ -23,38 +25,41 @@ class Spaces:
 
     Args:
         observation_space: Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of them.
-        action_space: Discrete, with any start.
+        action_space: Discrete, MultiDiscrete or a bounded Box.
 
     Attributes:
         size: Length of a packed observation, which is flat and has one entry for each raw number.
         inputs: Length of an encoded observation, in which categories are one-hot.
-        actions: Number of actions.
+        actions: Number of Discrete actions. For the other spaces, the number of a policy's outputs.
+        discrete: Whether the action space is Discrete.
+        first_action: The number of the first Discrete action.
+        action_codec: Checks and converts actions.
         low: Lower bounds of an encoded observation, shape ``(inputs,)``; may be infinite.
         high: Upper bounds, likewise.
+        entries: Each packed entry's least value, greatest value, and whether it is categorical.
+        pixels: Whether each packed entry is a byte of an image.
         example: A valid packed observation.
     """
 
     def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
-        if not isinstance(action_space, gs.Discrete):
-            raise ValueError(
-                f"The action space must be Discrete, got {action_space}. Wrap the environment in a "
-                "gymnasium.ActionWrapper that offers a finite list of actions."
-            )
-        self.observation_space = observation_space
-        self.action_space = action_space
-        self.actions = int(action_space.n)
-        self.first_action = int(action_space.start)
-        self._description = describe(observation_space)
-        self._low, self._high, self._categorical = packing.entries(observation_space)
-        self._whole = np.flatnonzero(self._categorical)
-        self._first, self._last = self._low[self._whole], self._high[self._whole]
-        widths = np.where(self._categorical, self._high - self._low + 1, 1).astype(int)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.action_codec = ActionCodec.of(action_space)
+        self.actions = self.action_codec.width
+        self.discrete = isinstance(self.action_codec, DiscreteCodec)
+        self.first_action: int = getattr(self.action_codec, "start", 0)
+        self._description = _describe(observation_space)
+        low, high, categorical = self.entries = entries(observation_space)
+        self.pixels = np.concatenate(
+            [np.full(_size(leaf), _is_image(leaf)) for _, leaf in _leaves(observation_space)]
+        )
+        self._whole, self._bytes = np.flatnonzero(categorical), np.flatnonzero(self.pixels)
+        self._first, self._last = low[self._whole], high[self._whole]
+        widths = np.where(categorical, high - low + 1, 1).astype(int)
         self._offsets = np.cumsum(widths) - widths
-        self.size = len(widths)
-        self.inputs = int(widths.sum())
-        self.example = np.clip(0, self._low, self._high)
-        self.low = np.repeat(np.where(self._categorical, 0, self._low), widths)
-        self.high = np.repeat(np.where(self._categorical, 1, self._high), widths)
+        self.size, self.inputs = len(widths), int(widths.sum())
+        self.example = np.clip(0, low, high)
+        self.low = np.repeat(np.where(categorical, 0, low), widths)
+        self.high = np.repeat(np.where(categorical, 1, high), widths)
 
     @classmethod
     def of(cls, env: "gym.Env[Any, Any] | Spaces") -> "Spaces":
@@ -76,14 +81,13 @@ class Spaces:
         return cls(env.observation_space, env.action_space)
 
     @property
-    def entries(self) -> tuple[Array, Array, Array]:
-        """Each packed entry's least value, greatest value, and whether it is categorical."""
-        return self._low, self._high, self._categorical
-
-    @property
     def labels(self) -> list[str]:
         """A name for each packed entry, such as ``stock`` or ``angle[1]`` in a Dict and ``[0]`` in a Box."""
-        return packing.labels(self.observation_space)
+        return [
+            name if name and _size(leaf) == 1 else _inner(name, index)
+            for name, leaf in _leaves(self.observation_space)
+            for index in range(_size(leaf))
+        ]
 
     def pack(self, obs: Any) -> Array:
         """Check and copy one raw observation, giving shape ``(size,)``."""
@@ -100,7 +104,7 @@ class Spaces:
 
     def _pack(self, obs: Any) -> Array:
         try:
-            return packing.pack(self.observation_space, obs)
+            return _pack(self.observation_space, obs)
         except (TypeError, ValueError, KeyError, IndexError) as error:
             paired = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
             cause = "it looks like the pair (obs, info) that reset returns" if paired else error
@@ -114,56 +118,168 @@ class Spaces:
             whole = packed.take(self._whole, axis=-1)
             if (np.minimum(np.maximum(np.rint(whole), self._first), self._last) != whole).any():
                 raise ValueError(f"The observation {packed} is outside {self.observation_space}.")
+        if self._bytes.size:
+            pixels = packed if self._bytes.size == self.size else packed.take(self._bytes, axis=-1)
+            if (pixels.clip(0, 255).astype(np.uint8) != pixels).any():
+                raise ValueError(
+                    f"An image's pixels are not the bytes that {self.observation_space} declares."
+                )
         return packed
 
     def unpack(self, packed: Array) -> Any:
-        """Rebuild one raw observation."""
-        return packing.unpack(self.observation_space, packed)[0]
+        """Rebuild raw observations from ``(..., size)``. Their arrays get the leading axes."""
+        return _unpack(self.observation_space, packed)[0]
 
     def encode(self, packed: Array) -> Array:
         """Turn packed observations into float32 network inputs, shape ``(..., inputs)``."""
         if not self._whole.size:
             return packed.astype(np.float32, copy=False)
+        low, _, categorical = self.entries
         encoded = np.zeros((*packed.shape[:-1], self.inputs), np.float32)
-        columns = self._offsets + np.where(self._categorical, packed - self._low, 0).astype(int)
-        np.put_along_axis(encoded, columns, np.where(self._categorical, 1, packed), axis=-1)
+        columns = self._offsets + np.where(categorical, packed - low, 0).astype(int)
+        np.put_along_axis(encoded, columns, np.where(categorical, 1, packed), axis=-1)
         return encoded
-
-    def action_index(self, action: Any) -> int:
-        """Return an action's position in the space, counting from zero."""
-        value = np.asarray(action)
-        numeric = value.size == 1 and value.dtype.kind in "iuf"
-        if not numeric or value.item() - self.first_action not in range(self.actions):
-            raise ValueError(f"The action {action!r} is not in {self.action_space}.")
-        return int(value.item()) - self.first_action
-
-    def mask(self, allowed: ArrayLike) -> Array:
-        """Check masks of allowed actions, shape ``(..., actions)``, and return them as booleans."""
-        mask = np.asarray(allowed)
-        if mask.shape[-1:] != (self.actions,) or ((mask != 0) & (mask != 1)).any():
-            raise ValueError(f"A mask needs one 0 or 1 for each of {self.actions} actions, got {allowed!r}.")
-        if not mask.any(-1).all():
-            raise ValueError("The mask allows no action.")
-        return mask.astype(bool)
 
     def require_match(self, other: "Spaces", what: str) -> None:
         """Raise unless `other`, which belongs to `what`, has this layout. Bounds may differ."""
-        remedies = []
-        if without_bounds(self._description) != without_bounds(other._description):
-            remedies.append("Convert the observations with gymnasium.wrappers.TransformObservation.")
-        if (self.actions, self.first_action) != (other.actions, other.first_action):
-            remedies.append("Renumber the actions with a gymnasium.ActionWrapper.")
-        if remedies:
-            raise ValueError(f"The spaces of {what} are {other}, but {self} is needed. {' '.join(remedies)}")
+        ours, theirs = (layout(x.state_dict()) for x in (self, other))
+        remedies = {
+            "observation": "Convert the observations with gymnasium.wrappers.TransformObservation.",
+            "action": "Convert the actions with a gymnasium.ActionWrapper.",
+        }
+        if needed := [remedy for side, remedy in remedies.items() if ours[side] != theirs[side]]:
+            raise ValueError(f"The spaces of {what} are {other}, but {self} is needed. {' '.join(needed)}")
 
     def state_dict(self) -> dict[str, Any]:
         """Describe the spaces, with the order of any Dict's keys."""
-        return {"observation": self._description, "action": describe(self.action_space)}
+        return {"observation": self._description, "action": _describe(self.action_space)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """Rebuild spaces from `state_dict`."""
-        return cls(build(state["observation"]), build(state["action"]))
+        return cls(_build(state["observation"]), _build(state["action"]))
 
     def __repr__(self) -> str:
         return f"Spaces({self.observation_space}, {self.action_space})"
+
+
+def layers(env: gym.Env[Any, Any]) -> list[gym.Env[Any, Any]]:
+    """List an environment's wrappers from the outside in, then the environment itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def parts_of(space: gym.Space[Any]) -> dict[Any, gym.Space[Any]]:
+    """Return the members of a Tuple or Dict by position or key. Other spaces have none."""
+    if isinstance(space, gs.Tuple):
+        return dict(enumerate(space.spaces))
+    return space.spaces if isinstance(space, gs.Dict) else {}
+
+
+def _leaves(space: gym.Space[Any], name: str = "") -> Iterator[tuple[str, gym.Space[Any]]]:
+    """Yield the arrays that make up an observation, each named by the keys that lead to it."""
+    if not parts_of(space):
+        yield name, space
+    for key, part in parts_of(space).items():
+        yield from _leaves(part, _inner(name, key))
+
+
+def _inner(name: str, key: Any) -> str:
+    return f"{name}[{key}]" if isinstance(key, int) else f"{name}.{key}".removeprefix(".")
+
+
+def _size(leaf: gym.Space[Any]) -> int:
+    return math.prod(leaf.shape or ())
+
+
+def _is_image(leaf: gym.Space[Any]) -> bool:
+    return isinstance(leaf, gs.Box) and leaf.dtype == np.uint8 and len(leaf.shape) > 1
+
+
+def entries(space: gym.Space[Any]) -> tuple[Array, Array, Array]:
+    """Return each packed entry's least value, greatest value, and whether it is categorical."""
+    if parts := parts_of(space):
+        low, high, categorical = map(np.concatenate, zip(*map(entries, parts.values()), strict=True))
+        return low, high, categorical
+    if isinstance(space, gs.Discrete | gs.MultiDiscrete):
+        first = np.ravel(space.start).astype(float)
+        count = np.ravel(space.n if isinstance(space, gs.Discrete) else space.nvec)
+        return first, first + count - 1, np.ones(first.size, bool)
+    box = gs.flatten_space(space)
+    assert isinstance(box, gs.Box)
+    return box.low.astype(float), box.high.astype(float), np.zeros(box.shape, bool)
+
+
+def _pack(space: gym.Space[Any], obs: Any, name: str = "") -> Array:
+    """Flatten observations with any leading axes to ``(..., size)``. Errors call them `name`."""
+    shape = space.shape
+    if shape is None:
+        parts = parts_of(space)
+        if isinstance(space, gs.Dict) and not (isinstance(obs, Mapping) and obs.keys() == parts.keys()):
+            found = list(obs) if isinstance(obs, Mapping) else type(obs).__name__
+            raise ValueError(f"{name or 'it'} must be a dictionary with the keys {list(parts)}, got {found}")
+        if len(obs) != len(parts):
+            raise ValueError(f"{name or 'it'} must have {len(parts)} parts, got {len(obs)}")
+        return np.concatenate([_pack(part, obs[key], _inner(name, key)) for key, part in parts.items()], -1)
+    values = np.array(obs, dtype=float)
+    leading = values.ndim - len(shape)
+    if leading < 0 or values.shape[leading:] != shape:
+        raise ValueError(f"{name or 'it'} must have shape {shape}, got {values.shape}")
+    return values if len(shape) == 1 else values.reshape(*values.shape[:leading], math.prod(shape))
+
+
+def _unpack(space: gym.Space[Any], packed: Array) -> tuple[Any, Array]:
+    """Return the value at the front of `packed`, and the rest."""
+    if space.shape is None:
+        values = {}
+        for key, part in parts_of(space).items():
+            values[key], packed = _unpack(part, packed)
+        return tuple(values.values()) if isinstance(space, gs.Tuple) else values, packed
+    size = math.prod(space.shape)
+    value = packed[..., :size].astype(space.dtype).reshape(packed.shape[:-1] + space.shape)
+    return int(value) if isinstance(space, gs.Discrete) and not value.ndim else value, packed[..., size:]
+
+
+def layout(description: Any) -> Any:
+    """Drop the bounds, in which tasks of one family may differ, from `Spaces.state_dict`."""
+    if isinstance(description, Mapping):
+        return {key: layout(value) for key, value in description.items() if key != "bounds"}
+    return list(map(layout, description)) if isinstance(description, list) else description
+
+
+def _describe(space: gym.Space[Any]) -> dict[str, Any]:
+    """Describe a space in arrays and JSON values, or refuse one of a kind that no learner can take."""
+    match space:
+        case gs.Box():
+            bounds = {"low": space.low, "high": space.high}
+            return {"kind": "Box", "shape": list(space.shape), "bounds": bounds}
+        case gs.Discrete():
+            return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case gs.MultiDiscrete():
+            return {"kind": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        case gs.MultiBinary():
+            return {"kind": "MultiBinary", "shape": list(space.shape)}
+        case gs.Tuple():
+            return {"kind": "Tuple", "parts": [_describe(part) for part in space.spaces]}
+        case gs.Dict():
+            return {"kind": "Dict", "keys": list(space), "parts": list(map(_describe, space.values()))}
+    raise ValueError(
+        "Observations must be Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of them, "
+        f"got {space}. Convert them with gymnasium.wrappers.TransformObservation."
+    )
+
+
+def _build(description: Mapping[str, Any]) -> gym.Space[Any]:
+    parts = [_build(part) for part in description.get("parts", [])]
+    match description["kind"]:
+        case "Box":
+            low, high = description["bounds"]["low"], description["bounds"]["high"]
+            return gs.Box(low, high, dtype=low.dtype)
+        case "Discrete":
+            return gs.Discrete(description["n"], start=description["start"])
+        case "MultiDiscrete":
+            return gs.MultiDiscrete(description["nvec"], start=description["start"])
+        case "MultiBinary":
+            return gs.MultiBinary(description["shape"])
+        case "Tuple":
+            return gs.Tuple(parts)
+    return gs.Dict(list(zip(description["keys"], parts, strict=True)))

@@ -9,13 +9,17 @@ from typing import Any
 
 from pydantic import Field
 
-from pyro_vt import families, presets
-from pyro_vt.agents.methods import METHODS, Method, default_method, require_weight_space
+from pyro_vt import presets
+from pyro_vt.algorithms.methods import METHODS as FLAT
+from pyro_vt.algorithms.methods import default_method
+from pyro_vt.core import families
+from pyro_vt.core.method import Method, require_posterior
 from pyro_vt.core.settings import Settings, require_known
 from pyro_vt.core.storage import FORMAT_VERSION, PathLike, require_version
 from pyro_vt.experiments.describing import plain, unimportable
 from pyro_vt.experiments.family import Family, family_table
 from pyro_vt.experiments.reading import known_keys, read_assignment, read_toml, recased, table
+from pyro_vt.hierarchy.agent import METHODS as HIERARCHICAL
 
 Methods = str | type | Sequence[Any] | Mapping[str, Any]
 
@@ -23,6 +27,8 @@ SOURCES_FILE = "sources.safetensors"
 """Where an output folder keeps sources that the experiment trained, or was given as an object."""
 MOST_METHODS = 1_000
 MOST_EVALUATIONS = 10_000
+
+METHODS = {**FLAT, **HIERARCHICAL}
 
 
 class Plan(Settings):
@@ -204,10 +210,10 @@ def _entrants(
     defaults: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> list[Entrant]:
     entries = labelled(methods)
-    chosen = {label: Method.named(entry.pop("method")) for label, entry in entries.items()}
+    chosen = {label: Method.named(entry.pop("method"), METHODS) for label, entry in entries.items()}
     used = {name for method in chosen.values() for name in method.setting_names}
     shared = recased(shared, used, "settings")
-    require_weight_space(shared, used)
+    require_posterior(shared, used)
     for key in shared:
         try:
             require_known(key, used, "setting")

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from pydantic import Field
 
-from pyro_vt import families
+from pyro_vt.core import families
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings, import_object
@@ -22,7 +22,7 @@ from pyro_vt.experiments.reading import known_keys, table
 from pyro_vt.experiments.source_files import expanded, load_sources
 
 if TYPE_CHECKING:
-    from pyro_vt.sources.sources import Sources
+    from pyro_vt.sources.sets import Sources
 
 Task = dict[str, Any]
 Tasks = Mapping[str, Any] | list[Task] | Callable[[np.random.Generator], Task] | str

@@ -96,6 +96,7 @@ def _refuse(folder: Path, held: str) -> None:
 
 def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
     """Sources are known by their weights, so their files may move. Labels' order names the chunks."""
+    config = {**config, "format_version": None}
     family = config["family"] | {"sources": bool(config["family"].get("sources"))}
     return {**config, "family": family, "the list of methods": list(config["methods"])}
 

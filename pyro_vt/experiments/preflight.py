@@ -6,15 +6,16 @@ from contextlib import closing
 
 import torch
 
-from pyro_vt.agents.methods import OwnMethod
+from pyro_vt.algorithms.network import new_network
+from pyro_vt.core.method import CustomMethod
+from pyro_vt.core.runtime import require_device
 from pyro_vt.core.seeds import Seed
+from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.experiments.config import Experiment
 from pyro_vt.experiments.family import Family
 from pyro_vt.experiments.solve import Training
-from pyro_vt.learners.device import require_device
-from pyro_vt.learners.network import new_network
-from pyro_vt.sources.sources import Source, Sources
+from pyro_vt.sources.sets import Sources
 
 TARGETS_TRIED = 100
 
@@ -41,7 +42,7 @@ def preflight(experiment: Experiment) -> None:
     with closing(setup.envs[0]):
         for entrant in experiment.entrants:
             method = entrant.method
-            if plan.eval_every and isinstance(method, OwnMethod) and not hasattr(method.own, "predict"):
+            if plan.eval_every and isinstance(method, CustomMethod) and not hasattr(method.own, "predict"):
                 raise ValueError(f"{entrant.label} needs a method predict(obs) to be evaluated.")
             try:
                 method.create(setup, entrant.settings)

@@ -198,7 +198,7 @@ class Results:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the learning curves with their 95% intervals."""
-        from pyro_vt.plots.curves import learning_curves
+        from pyro_vt.core.display import learning_curves
 
         last, window = self.config["family"]["curve_episodes"], self.config["family"].get("window")
         if window:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from pyro_vt.core.environments import Environments
 from pyro_vt.core.history import History
 from pyro_vt.core.storage import State
-from pyro_vt.core.world import World
 
 
 class Roster:
@@ -52,7 +52,7 @@ class Roster:
         self.unfinished.append(entry | {"traceback": trace})
 
 
-class TolerantWorld(World):
+class TolerantWorld(Environments):
     """A `World` in which a faulty environment ends only its own run, and whose episodes can be retraced."""
 
     def __init__(self, roster: Roster, *args: Any) -> None:
@@ -67,12 +67,15 @@ class TolerantWorld(World):
                 return super()._reset(run)
             except Exception as error:
                 self.roster.fail(run, error, self.purpose)
-        self.obs[run], self.masks[run] = self.spaces.example, None
+        self.obs[run], self.allowed[run] = self.spaces.example, None
         return None
 
-    def _step(self, run: int, action: int) -> tuple[Any, ...]:
+    def step(self, obs: Any, allowed: Any, actions: Any) -> Any:
+        return super().step(obs, allowed, actions)._replace(action=np.maximum(actions, 0))
+
+    def _step(self, run: int, action: Any) -> Any:
         if run not in self.roster.idle:
-            self._actions[run].append(action)
+            self._actions[run].append(int(action))
             try:
                 return super()._step(run, action)
             except Exception as error:
@@ -94,7 +97,7 @@ class TolerantWorld(World):
                 continue
             self.episodes[run] -= 1
             self._reset(run)
-            for action in state["actions"][run].tolist():
+            for action in state["actions"][run]:
                 if self.obs[run] is not None:
                     self._step(run, action)
             if run not in self.roster.idle and not np.array_equal(np.asarray(self.obs[run]), expected):

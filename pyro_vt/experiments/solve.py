@@ -10,15 +10,16 @@ from typing import Any
 
 from pydantic import Field
 
-from pyro_vt.agents.methods import Method
-from pyro_vt.agents.training import train
+from pyro_vt.algorithms.methods import METHODS
+from pyro_vt.core.method import Method
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.experiments.describing import plain
 from pyro_vt.experiments.family import USUAL_GAMMA, Family, Task
 from pyro_vt.experiments.reading import known_keys
 from pyro_vt.experiments.workers import in_parallel
-from pyro_vt.sources.sources import Sources
+from pyro_vt.sources.sets import Sources
+from pyro_vt.sources.training import train
 
 _SUPPLIED = ("envs", "eval_envs", "tasks", "first_run", "gamma", "progress")
 
@@ -56,7 +57,7 @@ class Training:
     def of(cls, family: Family, overrides: Mapping[str, Any] | None = None) -> "Training":
         """Check the table, with `overrides` laid over it."""
         given = {**family.training, **(overrides or {})}
-        method = Method.named(given.get("method", "ddqn"))
+        method = Method.named(given.get("method", "ddqn"), METHODS)
         parameters = inspect.signature(train).parameters
         own = [k for k, x in parameters.items() if x.kind is x.KEYWORD_ONLY and k not in _SUPPLIED]
         options = known_keys(given, {*Budget.model_fields, *own, *method.setting_names}, "training")

@@ -6,12 +6,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pyro_vt import families
+from pyro_vt.core import families
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import files_named
 
 if TYPE_CHECKING:
-    from pyro_vt.sources.sources import Sources
+    from pyro_vt.sources.sets import Sources
 
 
 def expanded(part: str | os.PathLike[str]) -> list[str]:
@@ -24,7 +24,7 @@ def expanded(part: str | os.PathLike[str]) -> list[str]:
 
 def load_sources(parts: Sequence[Any], spaces: Callable[[], Spaces | None] = lambda: None) -> "Sources":
     """Join sets, built-in sets by name, our files, and Stable-Baselines3 archives for those `spaces`."""
-    from pyro_vt.sources.sources import Sources
+    from pyro_vt.sources.sets import Sources
 
     items = [x for part in parts for x in (expanded(part) if isinstance(part, str | os.PathLike) else [part])]
     sets = []

@@ -11,19 +11,18 @@ from urllib.parse import quote
 
 import pandas as pd
 
-from pyro_vt.agents.checkpoint import Checkpoint
+from pyro_vt.analysis.figures import figures_of
 from pyro_vt.core.environments import time_limit
+from pyro_vt.core.interrupts import Held
 from pyro_vt.core.learner import Steps
 from pyro_vt.core.loop import LONGEST_EVALUATION, Loop, evaluate
 from pyro_vt.core.monitor import Board, goes_on, reports
 from pyro_vt.core.seeds import Seed
-from pyro_vt.core.signals import Held
-from pyro_vt.core.storage import State, reading, save_state
+from pyro_vt.core.storage import Checkpoint, State, reading, save_state
 from pyro_vt.experiments.chunks import CHECKPOINT, TABLES, Chunk, joined, load_chunk
 from pyro_vt.experiments.config import Experiment
 from pyro_vt.experiments.describing import fingerprint
 from pyro_vt.experiments.roster import Roster, TolerantWorld
-from pyro_vt.inspection.figures import figures_of
 
 LEAST_OVERTIME = 1_000
 """With no time limit, the last episode may run this long, or as long again as the run."""
@@ -77,7 +76,7 @@ class _Trial:
         self.loop = Loop(entrant.method.create(setup, entrant.settings), entrant.label, family.window)
         self.history = self.loop.history
         self.roster = Roster(self.history, [i for i, run in enumerate(self.runs) if run not in job.wanted])
-        self.loop.world = self.world = TolerantWorld(self.roster, setup.envs, setup.spaces, seeds)
+        self.loop.environments = self.world = TolerantWorld(self.roster, setup.envs, setup.spaces, seeds)
         self.horizon = family.window or time_limit(setup.envs[0])
         self.tables: dict[str, list[Any]] = {name: [] for name in TABLES}
         self.signals, self.checkpoint = Held(termination=True), None
@@ -143,7 +142,7 @@ class _Trial:
                 self.roster.idle.update(state["idle"])
             self.roster.unfinished = [x for x in state["unfinished"] if x["run"] in self.job.wanted]
             self.tables = {name: [state[name]] for name in TABLES}
-            self.world.retrace(state["loop"]["world"])
+            self.world.retrace(state["loop"]["environments"])
             self.started, self.seconds = time.process_time() - state["seconds"], state["seconds"]
             return
 
@@ -187,7 +186,7 @@ class _Trial:
             self.eval_envs,
             self.plan.eval_episodes,
             max_steps=self.horizon or LONGEST_EVALUATION,
-            make_world=partial(TolerantWorld, self.roster),
+            make_environments=partial(TolerantWorld, self.roster),
         )
         by_run = episodes.groupby("run")
         episodes = episodes.assign(step=self.history.steps, episode=by_run.cumcount())
@@ -203,8 +202,6 @@ class _Trial:
         self._note_trust(self.roster.active)
 
     def _note_trust(self, indices: Sequence[int]) -> None:
-        learners = getattr(self.loop.learner, "learners", [self.loop.learner])
-        if indices and hasattr(learners[0], "trust"):
-            shares = [row for learner in learners for row in learner.trust().tolist()]
+        if indices and (shares := self.loop.learner.trust()) is not None:
             rows = [(self.runs[index], *entry) for index in indices for entry in enumerate(shares[index])]
             self.tables["trust"].append(pd.DataFrame(rows, columns=["run", "source", "trust"]))

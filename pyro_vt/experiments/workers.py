@@ -13,7 +13,6 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from pyro_vt.core.settings import import_extra
-from pyro_vt.core.threads import one_thread
 
 Result = TypeVar("Result")
 
@@ -64,6 +63,8 @@ def in_parallel(
 
 def _on_one_thread(work: Callable[..., Result], job: tuple[Any, ...]) -> Result:
     """Run a job so that its arithmetic, and so its result, does not depend on the machine's cores."""
+    from pyro_vt.core.runtime import one_thread
+
     with _ONE_AT_A_TIME, one_thread():
         return work(*job)
 

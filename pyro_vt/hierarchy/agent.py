@@ -7,22 +7,38 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 
-from pyro_vt.agents.base import BaseAgent
-from pyro_vt.agents.methods import Method
-from pyro_vt.core.learner import Policy, Steps
+from pyro_vt.core.agent import BaseAgent
+from pyro_vt.core.environments import Environments
+from pyro_vt.core.learner import Follower, Steps
+from pyro_vt.core.method import Method, Table
 from pyro_vt.core.settings import require_known, whole
 from pyro_vt.core.spaces import Spaces
-from pyro_vt.core.world import World
+from pyro_vt.hierarchy.dispatch import FirstComeFirstServed, NearbyFirst
 from pyro_vt.hierarchy.graph import TaskGraph
 from pyro_vt.hierarchy.graph_choice import own_graph
-from pyro_vt.hierarchy.learner import HierarchicalLearner
+from pyro_vt.hierarchy.learner import (
+    HARLearner,
+    HDRLearner,
+    HierarchicalLearner,
+    MAXQLearner,
+    RARLearner,
+    RVILearner,
+)
 from pyro_vt.hierarchy.prior import AGENT_KIND, TablePrior
 from pyro_vt.hierarchy.stack import names
 
 if TYPE_CHECKING:
     import pandas as pd
 
-METHODS = ("har", "rar", "hdr", "maxq", "rvi", "fcfs", "fcfs-nearby")
+METHODS: Table = {
+    "har": (HARLearner, {}),
+    "rar": (RARLearner, {"gain_window": 20_000}),
+    "hdr": (HDRLearner, {}),
+    "maxq": (MAXQLearner, {}),
+    "rvi": (RVILearner, {}),
+    "fcfs": (FirstComeFirstServed, {}),
+    "fcfs-nearby": (NearbyFirst, {}),
+}
 WINDOW = 1_000
 """The history closes a row after this many steps, since the task may never end."""
 
@@ -52,7 +68,7 @@ class HierarchicalAgent(BaseAgent):
         0.1667
     """
 
-    kind = AGENT_KIND
+    kind, methods = AGENT_KIND, METHODS
 
     def __init__(
         self,
@@ -67,7 +83,7 @@ class HierarchicalAgent(BaseAgent):
         require_known(method, METHODS, "hierarchical method")
         if settings.get("source_files"):
             raise ValueError("source_files is for experiments. Give an agent its files as sources=[...].")
-        if not Method.named(method).uses("graph"):
+        if not Method.named(method, METHODS).uses("graph"):
             if sources is not None:
                 raise ValueError(f"{method} is a fixed rule, and takes no sources.")
         elif "graph" not in settings and isinstance(env, gym.Env):
@@ -93,10 +109,6 @@ class HierarchicalAgent(BaseAgent):
         if not isinstance(self.learner, HierarchicalLearner):
             raise ValueError(f"{self.method} is a fixed rule, with no graph or tables.")
         return self.learner
-
-    def policy(self) -> "Controller":
-        """Return the greedy policy with a call stack of its own, for a loop of yours. It learns nothing."""
-        return Controller(self.learner.policy(), self.spaces)
 
     def gain(self, env: gym.Env[Any, Any], steps: int = 10_000) -> float:
         """Measure the greedy policy's reward per unit of time on another environment."""
@@ -145,34 +157,16 @@ class HierarchicalAgent(BaseAgent):
         ]
         return pd.DataFrame(rows, columns=["part", "caller", "child", "key", "mean", "std", "updates"])
 
-    def _rollout(self, env: gym.Env[Any, Any], steps: int, policy: Policy) -> Iterator[Steps]:
+    def _rollout(self, env: gym.Env[Any, Any], steps: int, policy: Follower) -> Iterator[Steps]:
         self.spaces.require_match(Spaces.of(env), "the evaluation environment")
         if self.env is not None and env.unwrapped is self.env.unwrapped:
             raise ValueError("That is the agent's own environment, which this would reset. Make another.")
-        world = World([env], self.spaces, self.learner.setup.seeds, "evaluation")
+        world = Environments([env], self.spaces, self.learner.setup.seeds, "evaluation")
         for _ in range(whole(steps, "steps")):
             starting = np.array([world.obs[0] is None])
             obs, allowed = world.look()
-            yield world.step(obs, policy(obs, allowed, starting))
+            yield world.step(obs, allowed, policy(obs, allowed, starting))
 
     @classmethod
     def _load_sources(cls, state: Mapping[str, Any], code: dict[str, Any]) -> TablePrior:
         return TablePrior(**state)
-
-
-class Controller:
-    """A greedy policy with a memory. Call it with each observation in turn, and apply what it returns."""
-
-    def __init__(self, policy: Policy, spaces: Spaces) -> None:
-        self._policy, self._spaces, self._starting = policy, spaces, True
-
-    def __call__(self, obs: Any, allowed: Any = None) -> int:
-        """Return the next action. `allowed` has a 0 or 1 for each action."""
-        mask = None if allowed is None else self._spaces.mask(allowed)[None]
-        actions = self._policy(self._spaces.pack(obs)[None], mask, np.array([self._starting]))
-        self._starting = False
-        return int(actions[0]) + self._spaces.first_action
-
-    def reset(self) -> None:
-        """Forget the calls in progress, before a new episode."""
-        self._starting = True

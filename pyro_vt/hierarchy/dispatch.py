@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import pyro_vt.envs.agv_track as track
-from pyro_vt.core.learner import BatchLearner, Policy, Setup, Steps
+from pyro_vt.core.learner import BatchLearner, Follower, Setup, Steps
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.envs.agv import AGV
 
@@ -64,7 +64,7 @@ class FirstComeFirstServed(BatchLearner):
             [[policy(obs[:, i], None if allowed is None else allowed[:, i], starting)[0] for i in rows]]
         )
 
-    def policy(self) -> Policy:
+    def policy(self) -> Follower:
         twin = type(self)(self.setup, self.settings)
 
         def act(obs: Array, allowed: Array | None, starting: Array) -> Array:

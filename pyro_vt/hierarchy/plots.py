@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.axes import Axes
 
+from pyro_vt.core.display import PALETTE, as_text, axes
 from pyro_vt.hierarchy.graph import TaskGraph
-from pyro_vt.plots.style import PALETTE, as_text, axes
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,14 +11,14 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from pyro_vt.core.display import axes, distinct_colours, legend_beside
 from pyro_vt.core.spaces import Array
 from pyro_vt.envs.maze import Maze
 from pyro_vt.envs.rooms import Rooms
 from pyro_vt.plots.plane import Plane, action_values, plane
-from pyro_vt.plots.style import axes, distinct_colours, legend_beside
 
 if TYPE_CHECKING:
-    from pyro_vt.agents.agent import Agent
+    from pyro_vt.agent import Agent
 
 Limits = Sequence[Sequence[float]] | None
 SIZE = (5.4, 4.4)

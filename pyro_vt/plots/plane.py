@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pyro_vt.core.display import as_text
 from pyro_vt.core.settings import require_known
 from pyro_vt.core.spaces import Array
 from pyro_vt.envs.cart_pole import CartPole
 from pyro_vt.envs.maze import Maze
 from pyro_vt.envs.mountain_car import MountainCar
 from pyro_vt.envs.rooms import Rooms
-from pyro_vt.plots.style import as_text
 
 if TYPE_CHECKING:
-    from pyro_vt.agents.agent import Agent
+    from pyro_vt.agent import Agent
 
 HEADINGS = np.linspace(0, 2 * np.pi, 16, endpoint=False)
 WIDEST_BOUNDS = 1e6

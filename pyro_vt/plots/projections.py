@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 
+from pyro_vt.analysis.belief import Belief
+from pyro_vt.core.display import PALETTE, as_text, axes, legend_beside
 from pyro_vt.core.spaces import Array
-from pyro_vt.inspection.belief import Belief
-from pyro_vt.plots.style import PALETTE, as_text, axes, legend_beside
 
 if TYPE_CHECKING:
-    from pyro_vt.agents.agent import Agent
+    from pyro_vt.agent import Agent
 
 DRAWS, STATES, NAMED_SOURCES = 150, 128, 3
 

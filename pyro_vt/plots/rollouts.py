@@ -15,7 +15,7 @@ from PIL import Image
 from pyro_vt.core.spaces import Array
 
 if TYPE_CHECKING:
-    from pyro_vt.agents.base import BaseAgent
+    from pyro_vt.core.agent import BaseAgent
 
 
 class Rollout(FuncAnimation):

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from pyro_vt.core.display import PALETTE, as_text, axes, legend_beside, line_style
 from pyro_vt.core.settings import require_known
-from pyro_vt.plots.style import PALETTE, as_text, axes, legend_beside, line_style
 
 NAMED_SOURCES = 6
 COSTS = {"elbo": "-ELBO", "td": "-TD factor", "returns": "-returns factor", "kl": "KL to the prior"}

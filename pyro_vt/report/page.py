@@ -14,12 +14,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pyro_vt import plots
+from pyro_vt.analysis.wording import movement_finding, residuals_finding
+from pyro_vt.core import display as markup
+from pyro_vt.core.display import PALETTE, as_text, axes, element
 from pyro_vt.core.storage import PathLike, atomic
 from pyro_vt.experiments.results import Results
-from pyro_vt.inspection import markup
-from pyro_vt.inspection.markup import element
-from pyro_vt.inspection.wording import movement_finding, residuals_finding
-from pyro_vt.plots.style import PALETTE, as_text, axes
 from pyro_vt.report.tables import improvement_table, score_table
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from pyro_vt.core import display as markup
 from pyro_vt.core.spaces import Array
 from pyro_vt.experiments.results import Results
-from pyro_vt.inspection import markup
 
 RESAMPLES = 2_000
 COLUMNS = ["estimate", "low", "high"]

@@ -7,9 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+from pyro_vt.core.display import as_text, axes, learning_curves, legend_beside, line_style
 from pyro_vt.core.storage import atomic
-from pyro_vt.plots.curves import learning_curves
-from pyro_vt.plots.style import as_text, axes, legend_beside, line_style
 from pyro_vt.reproduce.preset import Figure, Sweep
 
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Spaces
-from pyro_vt.models import Layout, QFunction
+from pyro_vt.core.storage import PathLike
+from pyro_vt.models import Layout
 from pyro_vt.sources.layouts import layout_of, probes
 
 
@@ -25,13 +27,17 @@ class _Structured(nn.Module):
         return values.reshape(inputs.shape[:-1] + (self.actions,))  # noqa: RUF005 - a traced shape cannot unpack
 
 
-def export(q: QFunction, weights: Tensor, spaces: Spaces) -> nn.Module:
+def export(source: Source, spaces: Spaces, path: PathLike | None, *, policy: bool) -> nn.Module:
     """Record a Q-function's operations in a `torch.fx.GraphModule` on the CPU.
 
     The module maps observations, as tensors in the environment's own structure with any leading
     axes, to action values ``(..., actions)``. Its one parameter is ``weights``.
     """
-    weights, layout = weights.detach().cpu().clone(), layout_of(spaces.observation_space)
+    q, weights, layout = (
+        source.q_network.q,
+        source.q_network.weights.clone(),
+        layout_of(spaces.observation_space),
+    )
     # The tracer takes equal sizes for one variable, so the count of rows must be unlike the others.
     obs = probes(spaces, min({5, 7, 11} - {spaces.inputs, q.size}))
     with torch.no_grad():

@@ -8,8 +8,7 @@ import torch
 from gymnasium import spaces as gs
 from torch import Tensor
 
-from pyro_vt.core.packing import entries, parts_of
-from pyro_vt.core.spaces import Spaces
+from pyro_vt.core.spaces import Spaces, entries, parts_of
 from pyro_vt.models import Layout
 
 

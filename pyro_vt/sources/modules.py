@@ -8,11 +8,11 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
+from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.models import ACTIVATIONS, MLP, Features, Layout, ModuleQ
 from pyro_vt.sources.arguments import Modules, chosen_names, module_list
 from pyro_vt.sources.layouts import layout_of, probes
-from pyro_vt.sources.sources import Source, Sources
 
 PROBE_SCALES = (None, 1e-2, 1.0, 1e2, 1e4)
 """A module counts as a plain network only if it acts like one within the bounds and far outside them."""
@@ -25,7 +25,7 @@ def from_modules(
     names: Sequence[str] | None = None,
     gamma: float | None = None,
     origin: str | None = None,
-) -> Sources:
+) -> tuple[list[Source], Spaces]:
     """Copy modules that map a batch of observations to action values. The originals stay as they are.
 
     Args:
@@ -39,21 +39,21 @@ def from_modules(
     numbered = [f"module-{index}" for index in range(len(given))]
     names = chosen_names(names, list(modules) if isinstance(modules, Mapping) else numbered)
     members = [_source(name, module, spaces) for name, module in zip(names, given, strict=True)]
-    return Sources([replace(member, origin=origin) for member in members], spaces, gamma)
+    return [replace(member, origin=origin, gamma=gamma) for member in members], spaces
 
 
 @torch.no_grad()
 def _source(name: str, module: nn.Module, spaces: Spaces) -> Source:
     q = _wrapped(name, module, spaces)
     source, obs = Source(name, q, q.own_weights), probes(spaces, 8)
-    values = q(source.weights, obs)
+    values = q(q.own_weights, obs)
     if q.actions != spaces.actions:
         raise ValueError(
             f"Module {name!r} gives {q.actions} values, but the actions are {spaces.action_space}."
         )
     if not values.isfinite().all():
         raise ValueError(f"Module {name!r} gives NaN or infinite values within {spaces.observation_space}.")
-    if not _close(torch.cat([q(source.weights, obs[:1]), q(source.weights, obs[1:])]), values, 1e-3):
+    if not _close(torch.cat([q(q.own_weights, obs[:1]), q(q.own_weights, obs[1:])]), values, 1e-3):
         raise ValueError(
             f"Module {name!r} gives different values for the same observation, even in eval mode. "
             "Switch off its dropout, noise or batch statistics."

@@ -9,10 +9,10 @@ from pyro.infer import SVI
 from pyro.optim import ClippedAdam
 from torch import Tensor
 
+from pyro_vt.algorithms.elbo import KLBoundELBO
+from pyro_vt.core.runtime import Scope
 from pyro_vt.core.seeds import Seed
 from pyro_vt.guides import CholeskyGuide
-from pyro_vt.inference.elbo import KLBoundELBO
-from pyro_vt.inference.scope import Scope
 from pyro_vt.models import Batch, Features, GibbsModel, Linear, gaussian_prior, mixture_prior
 from pyro_vt.theory.distance import gaussian_distance, softmin_distance
 from pyro_vt.theory.mdp import FiniteMDP

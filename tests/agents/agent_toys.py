@@ -1,6 +1,5 @@
 """A ring of five cells, exact sources for it, and one small agent of every method."""
 
-import json
 import re
 
 import gymnasium as gym
@@ -8,15 +7,15 @@ import numpy as np
 import torch
 
 import pyro_vt as vt
-from pyro_vt.agents.methods import METHODS
-from pyro_vt.core.storage import checksum
+from pyro_vt.algorithms.methods import METHODS
+from pyro_vt.core.source import Source
+from pyro_vt.core.storage import digest as checksum
 from pyro_vt.hierarchy.agent import METHODS as HIERARCHICAL
 from pyro_vt.models import Features, Linear
-from pyro_vt.sources.sources import Source
 
 CELLS, GAMMA, GOAL, LIMIT = 5, 0.8, 3, 8
 
-EVERY = [*(name for name in METHODS if name != "mgvt"), "1-mgvt", "2-mgvt"]
+EVERY = [*(name for name in METHODS if name != "mgvt"), *HIERARCHICAL, "1-mgvt", "2-mgvt"]
 FLAT = [name for name in EVERY if name not in HIERARCHICAL]
 WITH_VALUES = [name for name in FLAT if not name.startswith("maml")]
 MAIN = ["fvt", "1-mgvt", "ddqn"]
@@ -119,8 +118,5 @@ def agent_of(method, env=None, seed=0, sources=None, **settings):
 def digest(agent):
     """All that the agent has learned and lived through, to the last bit."""
 
-    def plain(leaf):
-        return checksum("", {"": np.asarray(leaf.detach() if hasattr(leaf, "detach") else leaf)})
-
     parts = agent.learner.state_dict() | {"history": agent.history.state_dict()}
-    return {name: json.dumps(part, default=plain) for name, part in parts.items()}
+    return {name: checksum(part) for name, part in parts.items()}

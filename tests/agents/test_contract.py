@@ -24,10 +24,11 @@ from agent_toys import (
 )
 
 import pyro_vt as vt
-from pyro_vt.agents.methods import Method
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.loop import Loop
+from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
+from pyro_vt.experiments.config import METHODS
 from pyro_vt.hierarchy import Action, Subtask, TaskGraph
 
 STARTS = [cell for cell in range(CELLS) if cell != GOAL]
@@ -100,7 +101,7 @@ def test_a_run_in_a_batch_follows_the_same_draws_as_alone(method):
         envs = [Watched(env_for(method)) for _ in runs]
         sources = [ring_sources() if method in FLAT else None] * len(runs)
         setup = Setup(vt.Spaces.of(envs[0]), [Seed(0, run) for run in runs], sources, GAMMA, envs)
-        Loop(Method.named(method).build(setup, small(method)), method).run(20)
+        Loop(Method.named(method, METHODS).build(setup, small(method)), method).run(20)
         return [[step[1] for step in env.taken] for env in envs]
 
     # Runs of MAML share the first one's meta-policy.

@@ -22,8 +22,8 @@ from gymnasium import spaces as gs
 from gymnasium.wrappers import TransformAction, TransformObservation
 
 import pyro_vt as vt
+from pyro_vt.core.source import Source
 from pyro_vt.models import MLP, Features
-from pyro_vt.sources.sources import Source
 
 STARTS = np.delete(np.arange(CELLS), GOAL)
 ONE_HOT = np.eye(CELLS)
@@ -239,7 +239,7 @@ def test_an_observation_that_does_not_fit_is_told_where(obs, cause):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: gym.make("Pendulum-v1"), "must be Discrete, got Box.*ActionWrapper"),
+        (lambda: gym.make("Pendulum-v1"), "needs Discrete actions, got Box.*bandit.*ActionWrapper"),
         (lambda: TransformAction(Ring(), sum, gs.MultiDiscrete([2, 2])), "got MultiDiscrete.*ActionWrapper"),
         (lambda: TransformObservation(Ring(), str, gs.Text(3)), "got Text.*TransformObservation"),
         (lambda: gym.make_vec("toys/Ring-v0", 2), "vector environment.*MultiDiscrete.*Pass one"),

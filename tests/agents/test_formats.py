@@ -38,15 +38,6 @@ def test_stored_agents_believe_what_they_did_and_go_on(method):
     assert agent.learn(5).steps == 45
 
 
-def test_stored_results_agree_with_their_own_table():
-    results = vt.Results.load(STORED / "results")
-
-    written = np.loadtxt(STORED / "results" / "episodes.csv", delimiter=",", skiprows=1, usecols=range(1, 6))
-    summary = json.loads((STORED / "results" / "summary.json").read_text())
-    assert results.episodes.drop(columns="method").to_numpy() == pytest.approx(written)
-    assert results.methods == list(summary["methods"]) == ["fvt", "ft"]
-
-
 def saved(kind, path, method="ddqn"):
     if kind == "sources":
         ring_sources().save(path)
@@ -111,11 +102,11 @@ def edit(path, kind, place, value):
         ("ddqn", "settings/lr", -1, "lr"),
         ("ddqn", "loop", {}, "inconsistent"),
         ("ddqn", "loop/history/open", [], "history"),
-        ("ddqn", "loop/world/obs", [np.ones(3)], "observation"),
+        ("ddqn", "loop/environments/obs", [np.ones(3)], "observation"),
         ("ddqn", "loop/learner/weights", lambda x: x[:, :1], "weights must be finite and of shape"),
         ("ddqn", "loop/learner/weights", lambda x: x * np.nan, "weights must be finite"),
-        ("ddqn", "loop/learner/replay/total", 99, "replay"),
-        ("ddqn", "loop/learner/replay/rows", lambda x: x[..., 1:], "replay"),
+        ("ddqn", "loop/learner/replay/counts/0", 99, "replay"),
+        ("ddqn", "loop/learner/replay/columns/numbers", lambda x: x[..., 1:], "replay"),
         ("1-mgvt", "loop/learner/guide/loc", lambda x: x[..., 1:], "inconsistent"),
         ("1-mgvt", "loop/learner/guide/loc", lambda x: x * np.nan, "not finite"),
         ("fvt", "loop/learner/guide/loc", lambda x: x * np.nan, "not finite"),

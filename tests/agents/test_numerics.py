@@ -21,13 +21,14 @@ from agent_toys import (
 from gymnasium.wrappers import TransformObservation
 
 import pyro_vt as vt
-from pyro_vt.agents.methods import Method
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.loop import Loop
+from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
+from pyro_vt.core.source import Source
+from pyro_vt.experiments.config import METHODS
 from pyro_vt.experiments.roster import Roster, TolerantWorld
 from pyro_vt.models import MLP, Features
-from pyro_vt.sources.sources import Source
 
 EVERYWHERE = np.arange(CELLS)
 BOXES = vt.Spaces(gym.spaces.Box(-np.inf, np.inf, (CELLS,)), gym.spaces.Discrete(2))
@@ -169,9 +170,9 @@ def test_a_run_that_overflows_leaves_the_others_of_its_batch_alone(method):
             for x in (fault, {})
         ]
         setup = Setup(BOXES, [Seed(0, 0), Seed(0, 1)], [steep] * 2, GAMMA, envs)
-        loop = Loop(Method.named(method).build(setup, start), method)
+        loop = Loop(Method.named(method, METHODS).build(setup, start), method)
         roster = Roster(loop.history)
-        loop.world = TolerantWorld(roster, envs, BOXES, setup.seeds)
+        loop.environments = TolerantWorld(roster, envs, BOXES, setup.seeds)
         loop.run(20)
         return roster.active, loop.learner.q_values(np.tile(np.eye(CELLS), (2, 1, 1)), 4).mean[1].tolist()
 

@@ -28,7 +28,7 @@ from agent_toys import (
 )
 
 import pyro_vt as vt
-from pyro_vt import families
+from pyro_vt.core import families
 from pyro_vt.core.storage import load_state, save_state
 
 CONTINUE = """

@@ -11,8 +11,8 @@ from pandas.testing import assert_frame_equal
 
 import pyro_vt as vt
 from pyro_vt.core.seeds import Seed
+from pyro_vt.core.source import Source
 from pyro_vt.models import MLP, Features
-from pyro_vt.sources.sources import Source
 
 GOALS = {"goal": {"choice": [-1, 1]}, "slip": {"low": 0.0, "high": 0.2}}
 FAULTS = {}

@@ -6,7 +6,7 @@ import pytest
 from study_toys import Always, Corridor, Dice, assert_same, pushers, slip_of
 
 import pyro_vt as vt
-from pyro_vt.agents import checkpoint
+from pyro_vt.core import storage as checkpoint
 
 pytestmark = pytest.mark.usefixtures("quick_plots")
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import pyro_vt as vt
-from pyro_vt.agents.methods import Method
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.loop import Loop
+from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
+from pyro_vt.core.source import Source
+from pyro_vt.experiments.config import METHODS
 from pyro_vt.models import Features, Linear
-from pyro_vt.sources.sources import Source
 
 GAMMA, SMALL = 0.9, {"fourier_pairs": 4, "window": 256}
 
@@ -57,11 +58,11 @@ def test_interrupting_a_run_leaves_the_others_masks_alone():
     setup = Setup(
         vt.Spaces.of(envs[0]), [Seed(0, 0), Seed(0, 1)], [sources(envs[0], [0, 1, 5])] * 2, GAMMA, envs
     )
-    loop = Loop(Method.named("fvt").build(setup, SMALL), "fvt")
+    loop = Loop(Method.named("fvt", METHODS).build(setup, SMALL), "fvt")
     loop.run(3)
 
     loop.interrupt(0)
-    loop.observe(loop.world.step(loop.world.look()[0], np.array([1, 1])))
+    loop.observe(loop.environments.step(*loop.environments.look(), np.array([1, 1])))
 
     assert loop.learner.chooser.trials.followed[1] == 4
 

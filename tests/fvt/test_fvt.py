@@ -8,11 +8,11 @@ from pyro import poutine
 from pyro.infer import SVI
 
 import pyro_vt as vt
-from pyro_vt.learners.fvt.candidates import agreement, groups
-from pyro_vt.learners.fvt.evidence import outdone
-from pyro_vt.learners.fvt.handover import hand_over
+from pyro_vt.algorithms.fvt.candidates import agreement, groups
+from pyro_vt.algorithms.fvt.evidence import outdone
+from pyro_vt.algorithms.fvt.handover import hand_over
+from pyro_vt.core.source import Source
 from pyro_vt.models import Features, Linear, mellowmax
-from pyro_vt.sources.sources import Source
 
 STATES, GAMMA = 6, 0.9
 

@@ -10,8 +10,8 @@ from pyro.infer import SVI, Trace_ELBO, autoguide
 from torch.distributions import kl_divergence
 
 from pyro_vt import KLBoundELBO
+from pyro_vt.algorithms.optim import AdamSGD
 from pyro_vt.guides import GUIDES, CholeskyGuide, mixture_kl_bound
-from pyro_vt.inference.optim import AdamSGD
 from pyro_vt.models import MLP, Batch, Features, GibbsModel, Linear, gaussian_prior, mixture_prior
 
 seeded = settings(derandomize=True, max_examples=15, deadline=None, database=None)

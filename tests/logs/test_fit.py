@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import pyro_vt as vt
-from pyro_vt.learners import td
+from pyro_vt.algorithms import td
 
 SPACES = vt.Spaces(gym.spaces.Discrete(3), gym.spaces.Discrete(2))
 COLUMNS = {"obs": "state", "action": "action", "reward": "reward"}

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import pyro_vt as vt
-from pyro_vt.learners.maml.episodes import Episodes, Experience, advantages
-from pyro_vt.learners.maml.policy import Policy
-from pyro_vt.learners.maml.trpo import (
+from pyro_vt.algorithms.maml.episodes import Episodes, Experience, advantages
+from pyro_vt.algorithms.maml.policy import Policy
+from pyro_vt.algorithms.maml.trpo import (
     DAMPING,
     FISHER_STRIDE,
     MetaObjective,

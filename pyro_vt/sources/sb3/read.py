@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import PathLike, files_named
 from pyro_vt.models import MLP, Standardised
@@ -16,7 +17,6 @@ from pyro_vt.sources.sb3.archive import DAMAGE, Archive
 from pyro_vt.sources.sb3.network import read_network
 from pyro_vt.sources.sb3.normalisation import normalised
 from pyro_vt.sources.sb3.traces import contradicts, sign_of_normalisation
-from pyro_vt.sources.sources import Source, Sources
 
 
 def from_sb3(
@@ -25,7 +25,7 @@ def from_sb3(
     *,
     names: Sequence[str] | None = None,
     normalisation: Any = None,
-) -> Sources:
+) -> tuple[list[Source], Spaces]:
     """Read DQN archives.
 
     Args:
@@ -59,7 +59,9 @@ def from_sb3(
             raise ValueError(
                 f"Cannot use {file} as a source: it is truncated, damaged or in another format ({error!r})."
             ) from error
-    return Sources.joined(sets)
+    for source, spaces in sets:
+        sets[0][1].require_match(spaces, f"source {source.name!r}")
+    return [source for source, _ in sets], sets[0][1]
 
 
 def _archives(path: Any) -> list[Path]:
@@ -74,7 +76,7 @@ def _archives(path: Any) -> list[Path]:
     return files
 
 
-def _read(file: Path, name: str, wanted: Spaces | None, statistics: Any) -> Sources:
+def _read(file: Path, name: str, wanted: Spaces | None, statistics: Any) -> tuple[Source, Spaces]:
     archive = Archive(file)
     q, weights, spaces = read_network(archive, wanted)
     if statistics is None:
@@ -98,4 +100,4 @@ def _read(file: Path, name: str, wanted: Spaces | None, statistics: Any) -> Sour
             )
     seed = archive.data.get("seed")  # Equal seeds give equal initial weights.
     origin = None if seed is None else f"Stable-Baselines3 seed {seed}"
-    return Sources([Source(name, q, weights, origin=origin)], spaces, float(archive.data["gamma"]))
+    return Source(name, q, weights, origin=origin, gamma=float(archive.data["gamma"])), spaces

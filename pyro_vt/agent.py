@@ -1,0 +1,199 @@
+"""The agent that users hold."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+from torch import nn
+
+from pyro_vt.algorithms.methods import METHODS, default_method
+from pyro_vt.algorithms.posterior import PosteriorLearner
+from pyro_vt.algorithms.q_learner import QLearner, QValues
+from pyro_vt.core import display
+from pyro_vt.core.agent import BaseAgent
+from pyro_vt.core.source import Source
+from pyro_vt.core.spaces import Spaces
+from pyro_vt.core.storage import PathLike
+from pyro_vt.models import Batch, GibbsModel
+from pyro_vt.sources.sets import Sources
+
+if TYPE_CHECKING:
+    from pyro_vt.analysis.diagnosis import Diagnosis
+
+
+class Agent(BaseAgent):
+    """Learns one task, starting from the policies and values of related tasks.
+
+    Args:
+        env: The target task, or only its `Spaces` when the loop is not ours.
+        sources: Solved tasks. Only ``nt`` and ``ddqn`` do without.
+        method: A name from the table of methods. By default ``fvt``, or ``1-mgvt`` given a guide or prior.
+        seed: Fixes the agent's draws and every reset of `env`. By default a fresh one is drawn.
+        gamma: The discount. By default the sources', or else 0.99.
+        device: Where tensors live.
+        **settings: Any setting of the method, such as ``guide`` or ``lam``.
+    """
+
+    methods = METHODS
+    learner: QLearner
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any] | Spaces,
+        sources: Sources | None = None,
+        *,
+        method: str | type | None = None,
+        seed: int | None = None,
+        gamma: float | None = None,
+        device: str = "cpu",
+        **settings: Any,
+    ) -> None:
+        if sources is not None and not isinstance(sources, Sources):
+            raise TypeError(
+                f"The second argument must be a vt.Sources, got {sources!r:.80}. Read files with "
+                "Sources.load or Sources.from_sb3, and select with a list, as in sources[[0]]."
+            )
+        if gamma is None:
+            gamma = 0.99 if sources is None or sources.gamma is None else sources.gamma
+        method = default_method(settings, sources) if method is None else method
+        super().__init__(env, sources, method=method, seed=seed, gamma=gamma, device=device, **settings)
+
+    def q_values(self, obs: Any, draws: int = 256) -> QValues:
+        """Return the mean, standard deviation and probability of being best of each action's value.
+
+        Args:
+            obs: One observation, or several along leading axes.
+            draws: Posterior draws to summarise. They are the same on every call.
+        """
+        packed = self.spaces.pack_many(obs)
+        with self._asking():
+            summary = self._q_learner.q_values(packed.reshape(1, -1, self.spaces.size), draws)
+        return QValues(*(part.reshape(*packed.shape[:-1], self.spaces.actions) for part in summary))
+
+    def trust(self) -> dict[str, float]:
+        """Say how far the agent relies on each source, most first. What is short of one goes to none."""
+        with self._asking():
+            shares = self.learner.trust()
+        if shares is None:
+            raise ValueError(f"The method {self.method!r} keeps no posterior. Use fvt, gvt or C-mgvt.")
+        return dict(
+            sorted(zip(self.sources.names, shares[0].tolist(), strict=True), key=lambda item: -item[1])
+        )
+
+    def as_source(self) -> Source:
+        """Return a copy of the deployed policy, which `predict` follows."""
+        with self._asking():
+            return self._q_learner.deployed(0)
+
+    def export(self, path: PathLike | None = None, *, policy: bool = False) -> nn.Module:
+        """Return the deployed policy as a Torch module that runs without this package.
+
+        It takes observations as tensors with any leading axes. It gives action values ``(..., actions)``
+        where the deployed policy has them, and otherwise actions.
+
+        Args:
+            path: An ``.onnx`` file to write the module to, which then gives actions.
+            policy: Give actions in any case.
+        """
+        from pyro_vt.sources.export import export
+
+        with self._asking():
+            return export(self.as_source(), self.spaces, path, policy=policy)
+
+    def to_arviz(self, obs: Any = None, *, draws: int | None = None, transitions: int = 200) -> Any:
+        """Return draws from the guide and the prior in the installed ArviZ's own container.
+
+        They are independent, so R-hat and ESS say nothing of them: summarise with ``kind="stats"``.
+
+        Args:
+            obs: Observations at which to give ``q``. By default eight from the replay.
+            draws: By default 1,000, or fewer for a large network.
+            transitions: How many of the replay's get a ``td_residual``.
+        """
+        from pyro_vt.analysis.containers import to_arviz
+
+        with self._asking():
+            return to_arviz(self, obs, draws, transitions)
+
+    def diagnose(self, *, khat: bool | None = None) -> "Diagnosis":
+        """Say in plain words what the agent believes, and how far to credit it.
+
+        Args:
+            khat: Whether to compute PSIS k-hat. By default only where it is both meaningful and quick.
+        """
+        from pyro_vt.analysis.diagnosis import diagnose
+
+        with self._asking():
+            return diagnose(self.posterior, self.trust(), khat)
+
+    def nuts(
+        self,
+        obs: Any = None,
+        *,
+        draws: int = 250,
+        warmup: int = 200,
+        chains: int = 2,
+        progress: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Run Pyro's NUTS on the same model, with the whole replay and psi = 1, as a second opinion.
+
+        The chains start at draws from the guide, and come back named as in `to_arviz`.
+
+        Args:
+            obs: As for `to_arviz`.
+            draws: Draws that each chain keeps.
+            warmup: Steps that it spends adapting first.
+            chains: How many; they run in turn.
+            progress: Show Pyro's progress bar.
+            **options: For `pyro.infer.NUTS`, such as ``full_mass`` or ``max_tree_depth``.
+        """
+        from pyro_vt.analysis.nuts import nuts
+
+        with self._asking():
+            return nuts(self, obs, draws, warmup, chains, progress, **options)
+
+    @property
+    def posterior(self) -> PosteriorLearner:
+        """The learner, if its method is variational."""
+        if not isinstance(self.learner, PosteriorLearner):
+            raise ValueError(f"The method {self.method!r} keeps no posterior. Use fvt, gvt or C-mgvt.")
+        return self.learner
+
+    @property
+    def model(self) -> GibbsModel:
+        """The Pyro model, called with a batch from `sample_batch`."""
+        return self.posterior.model
+
+    @property
+    def guide(self) -> Any:
+        """The Pyro guide."""
+        return self.posterior.guide
+
+    @property
+    def optim(self) -> Any:
+        """The Pyro optimiser."""
+        return self.posterior.optim
+
+    def sample_batch(self) -> Batch:
+        """Draw transitions from the replay, as each update does."""
+        return self.posterior.sample_batch()
+
+    @property
+    def _q_learner(self) -> QLearner:
+        if not isinstance(self.learner, QLearner):
+            own = f" {self.history.method} is your own class; agent.learner.own is its instance."
+            raise ValueError("This method holds no Q-function." + own * hasattr(self.learner, "own"))
+        return self.learner
+
+    def _facts(self) -> dict[str, object]:
+        rows = super()._facts()
+        if isinstance(self.learner, PosteriorLearner):
+            name = display.short(getattr(self.guide, "inner", self.guide)).partition("(")[0]
+            rows["Posterior"] = f"{name} over {self.model.q.size:,} weights"
+            rows["Most trusted"] = ", ".join(f"{x} ({share:.0%})" for x, share in [*self.trust().items()][:3])
+        return rows
+
+    @classmethod
+    def _load_sources(cls, state: Mapping[str, Any], code: dict[str, Any]) -> Sources:
+        return Sources.from_state(state, code.pop("modules", ()), code.pop("policies", None))

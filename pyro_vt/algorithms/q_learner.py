@@ -1,0 +1,106 @@
+"""What all learners of Q-functions share: a replay, greedy choice, and their beliefs about values."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from pyro_vt.core.learner import Setup
+from pyro_vt.core.replay import Replay
+from pyro_vt.core.runtime import TorchLearner
+from pyro_vt.core.settings import Settings, whole
+from pyro_vt.core.source import Source
+from pyro_vt.core.spaces import Array
+
+ROWS_AT_ONCE = 2048
+"""Observations evaluated together, which bounds the memory of a large query."""
+MOST_FIT_UPDATES = 2_000
+"""A log earns one update for each transition, up to this many."""
+
+
+def sources_of(setup: Setup, run: int) -> Any:
+    """Return a run's sources, which must be there."""
+    if setup.sources[run] is None:
+        raise ValueError('This method transfers from sources. Pass some, or use method="ddqn".')
+    return setup.sources[run]
+
+
+class QSettings(Settings):
+    """Settings of every method that learns a Q-function.
+
+    Attributes:
+        replay_size: The agent's own transitions that are kept. A log's are kept besides, all of them.
+    """
+
+    replay_size: int = Field(50_000, ge=1, le=100_000_000)
+
+
+class QValues(NamedTuple):
+    """What an agent believes about action values. Each array has shape ``(..., actions)``.
+
+    Attributes:
+        mean: The expected value.
+        std: Its standard deviation; zero for a method that keeps no posterior.
+        p_best: The probability that the action is the best one.
+    """
+
+    mean: Array
+    std: Array
+    p_best: Array
+
+
+class QLearner(TorchLearner):
+    """Base of the learners that keep a replay, and may hold a Q-function."""
+
+    def __init__(self, setup: Setup, settings: Any) -> None:
+        super().__init__(setup, settings)
+        for sources in setup.sources:
+            if sources is not None:
+                setup.spaces.require_match(sources.spaces, "the sources")
+        self.replay = Replay(setup, settings.replay_size)
+
+    @abstractmethod
+    def values(self, obs: Tensor) -> Tensor:
+        """Give the values ``(runs, n, actions)`` that greedy actions follow, for encoded `obs`."""
+
+    @abstractmethod
+    def deployed(self, run: int) -> Source:
+        """Return a copy, on the CPU, of the policy that `greedy` follows in one run."""
+
+    def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
+        """Fix `count` draws of the Q-function, as a map from observations to ``(draws, runs, n, actions)``.
+
+        The learner's own random streams are left as they were.
+        """
+        return lambda obs: self.values(obs).unsqueeze(0)
+
+    def encode(self, obs: Array) -> Tensor:
+        """Turn packed observations into a network's inputs."""
+        return torch.as_tensor(self.setup.spaces.encode(obs), device=self.setup.device)
+
+    def best(self, values: Tensor, allowed: Array | None) -> Array:
+        """Return the allowed actions of highest value."""
+        return self.setup.spaces.action_codec.choose(values.cpu().numpy(), allowed)
+
+    @torch.no_grad()
+    def greedy(self, obs: Array, allowed: Array | None) -> Array:
+        inputs = self.encode(obs)
+        if obs.shape[1] <= ROWS_AT_ONCE:
+            return self.best(self.values(inputs), allowed)
+        return self.best(torch.cat([self.values(x) for x in inputs.split(ROWS_AT_ONCE, 1)], 1), allowed)
+
+    @torch.no_grad()
+    def q_values(self, obs: Array, draws: int) -> QValues:
+        """Summarise `draws` draws of the values at packed `obs`; arrays are ``(runs, n, actions)``."""
+        draws = whole(draws, "draws")
+        sampler, summaries = self.value_sampler(draws), []
+        for piece in self.encode(obs).split(max(16 * ROWS_AT_ONCE // draws, 1), dim=1):
+            values = sampler(piece).double()  # Squares of large values overflow a float.
+            best = (values == values.amax(-1, keepdim=True)).double()
+            mean = values.mean(0)
+            std = (values - mean).square().mean(0).sqrt()
+            summaries.append(torch.stack([mean, std, (best / best.sum(-1, keepdim=True)).mean(0)]))
+        return QValues(*torch.cat(summaries, dim=2).float().cpu().numpy())

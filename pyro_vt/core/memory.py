@@ -1,0 +1,202 @@
+"""Controllers that have a memory, such as a PID: what they are shown, and how their memory is saved."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_vt.core.learner import Follower, Steps
+from pyro_vt.core.source import Function, Source
+from pyro_vt.core.spaces import Array, Spaces
+from pyro_vt.core.storage import State, digest
+
+MOST_WAITING = 64
+"""Observations that a controller has answered, and whose transitions may still be reported."""
+
+_IN_USE: "WeakValueDictionary[int, Memory]" = WeakValueDictionary()
+
+
+class Memory:
+    """A controller with a memory, as one run lives with it. It sees each real observation once.
+
+    The first run to need it gets the user's own object. Any other gets a copy, so runs never share one.
+    """
+
+    def __init__(self, policy: Function, spaces: Spaces, *, private: bool = False) -> None:
+        self.policy, self.spaces = policy, spaces
+        owner = not private and _IN_USE.setdefault(id(policy.code), self) is self
+        self.controller: Any = policy.code if owner else copy.deepcopy(policy.code)
+        self._answered: deque[tuple[Array, Array]] = deque(maxlen=MOST_WAITING)
+        self._started = False
+
+    def _answer_to(self, obs: Array) -> int | None:
+        same = (np.array_equal(np.float32(seen), np.float32(obs)) for seen, _ in self._answered)
+        return next((index for index, found in enumerate(same) if found), None)
+
+    def see(self, obs: Array) -> Array:
+        """Return its outputs for a real observation ``(size,)``, which it is shown unless it just was."""
+        if (index := self._answer_to(obs)) is not None:
+            return self._answered[index][1]
+        if not self._started:
+            self.controller.reset()
+            self._started = True
+        self._answered.append((obs.copy(), self.policy.of_each([self.controller], obs[None], self.spaces)[0]))
+        return self._answered[-1][1]
+
+    def passed(self, obs: Array) -> Array:
+        """Do the same for an observation whose transition is complete, so that it is new if it recurs."""
+        outputs = self.see(obs)
+        del self._answered[self._answer_to(obs) or 0]
+        return outputs
+
+    def reset(self) -> None:
+        """Begin an episode."""
+        self._answered.clear()
+        self._started = False
+
+    def copy(self) -> Any:
+        """Return a controller that remembers what this one does, to imagine with."""
+        return copy.deepcopy(self.controller) if self._started else self.policy.fresh()
+
+    def imagine(self, obs: Array) -> Array:
+        """Give the outputs ``(n, width)`` that each of `obs` would get if it came next, changing nothing."""
+        return np.stack([self._imagine(row) for row in obs])
+
+    def _imagine(self, obs: Array) -> Array:
+        if (index := self._answer_to(obs)) is not None:
+            return self._answered[index][1]
+        return self.policy.of_each([self.copy()], obs[None], self.spaces)[0]
+
+    def state_dict(self) -> State:
+        """Return the controller's numbers and arrays that differ from a fresh one's."""
+        own, fresh = (_plain_attributes(x) for x in (self.copy(), self.policy.fresh()))
+        changed = [
+            [path, x] for path, x in own.items() if path not in fresh or digest(x) != digest(fresh[path])
+        ]
+        return {"started": self._started, "answered": list(self._answered), "attributes": changed}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`. It sets data, and never replaces code."""
+        self._started = state["started"]
+        self._answered = deque(map(tuple, state["answered"]), MOST_WAITING)
+        self.controller.reset()
+        for path, value in state["attributes"]:
+            holder = self.controller
+            for name in path[:-1]:
+                holder = _attributes(holder)[name]
+            if not callable(before := _attributes(holder).get(path[-1])):
+                object.__setattr__(holder, path[-1], _from_plain(value, before))
+
+
+class Memories:
+    """The sources of runs that advance together, with a `Memory` for each that needs one."""
+
+    def __init__(self, sources: Sequence[Iterable[Source]], spaces: Spaces, *, private: bool = False) -> None:
+        self.sources, self.spaces = [list(own) for own in sources], spaces
+        self.of = {
+            (run, position): Memory(source.policy, spaces, private=private)
+            for run, own in enumerate(self.sources)
+            for position, source in enumerate(own)
+            if isinstance(source.policy, Function) and source.policy.remembers
+        }
+
+    def see(self, obs: Array) -> None:
+        """Show every controller its run's real observation, whichever source is being followed."""
+        for (run, _), memory in self.of.items():
+            memory.see(obs[run])
+
+    def observe(self, steps: Steps) -> None:
+        """Move every controller past a transition of its run."""
+        for (run, _), memory in self.of.items():
+            memory.passed(steps.obs[run])
+            if steps.terminated[run] or steps.truncated[run]:
+                memory.reset()
+
+    def reset(self, run: int) -> None:
+        """Begin an episode in one run."""
+        for (own, _), memory in self.of.items():
+            if own == run:
+                memory.reset()
+
+    def outputs(self, run: int, position: int, obs: Array) -> Array:
+        """Give one source's outputs ``(n, width)`` for `obs`, changing nothing."""
+        if (run, position) in self.of:
+            return self.of[run, position].imagine(obs)
+        return self.sources[run][position].actor.outputs(obs, self.spaces)
+
+    def follower(self, positions: Sequence[int]) -> Follower:
+        """Follow one source in each run, with memories that nothing else shares."""
+        chosen = [[own[position]] for own, position in zip(self.sources, positions, strict=True)]
+        private = Memories(chosen, self.spaces, private=True)
+
+        def follow(obs: Array, allowed: Array | None, starting: Array) -> Array:
+            for run in np.flatnonzero(starting).tolist():
+                private.reset(run)
+            outputs = [
+                private.of[run, 0].passed(row)
+                if (run, 0) in private.of
+                else private.outputs(run, 0, row[None])[0]
+                for run, row in enumerate(obs)
+            ]
+            return self.spaces.action_codec.choose(np.stack(outputs), allowed)
+
+        return follow
+
+    def state_dict(self) -> State:
+        """Return what the controllers remember."""
+        return {"each": [memory.state_dict() for memory in self.of.values()]}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        for memory, own in zip(self.of.values(), state["each"], strict=True):
+            memory.load_state_dict(own)
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    slots = [name for kind in type(holder).__mro__ for name in vars(kind).get("__slots__", ())]
+    found = {name: getattr(holder, name) for name in slots if hasattr(holder, name)}
+    return {name: x for name, x in (found | getattr(holder, "__dict__", {})).items() if name[:2] != "__"}
+
+
+def _plain_attributes(holder: Any, depth: int = 3) -> dict[tuple[str, ...], Any]:
+    """Gather the data in an object and in the objects that it holds, by the names that lead to them."""
+    found: dict[tuple[str, ...], Any] = {}
+    for name, value in _attributes(holder).items():
+        try:
+            found[name,] = _as_plain(value)
+        except TypeError:
+            if depth and not isinstance(value, type) and type(value).__module__ != "builtins":
+                found |= {(name, *path): x for path, x in _plain_attributes(value, depth - 1).items()}
+    return found
+
+
+def _as_plain(value: Any) -> list[Any]:
+    """Describe data with its type, so that a float32 or a tuple comes back as one."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return ["array" if isinstance(value, np.ndarray) else "scalar", np.array(value)]
+    if isinstance(value, Tensor):
+        return ["tensor", value]
+    if isinstance(value, np.random.Generator):
+        return ["generator", value.bit_generator.state]
+    if type(value) in (list, tuple, deque, dict):
+        return [type(value).__name__, list(map(_as_plain, value.items() if type(value) is dict else value))]
+    if value is None or type(value) in (bool, int, float, str):
+        return ["plain", value]
+    raise TypeError(type(value))
+
+
+def _from_plain(plain: list[Any], before: Any = None) -> Any:
+    kind, value = plain
+    if kind == "generator":
+        before = before or np.random.default_rng()
+        before.bit_generator.state = value
+        return before
+    if kind in (containers := {"list": list, "tuple": tuple, "dict": dict, "deque": deque}):
+        items = containers[kind](map(_from_plain, value))
+        return deque(items, before.maxlen) if isinstance(before, deque) else items
+    return torch.as_tensor(value) if kind == "tensor" else value[()] if kind == "scalar" else value

@@ -1,1 +1,0 @@
-"""The ELBO and the optimisers that `pyro.infer.SVI` runs."""
