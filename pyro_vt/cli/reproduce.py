@@ -32,8 +32,8 @@ def reproduce(
     scheduler: Scheduler = None,
 ) -> None:
     """Rerun published experiments, and compare with the published values."""
+    from pyro_vt.reproduce import cells
     from pyro_vt.reproduce import reproduce as make
-    from pyro_vt.reproduce.tables import cells
 
     out = out or Path("reproduction-quick" if quick else "reproduction")
     make(

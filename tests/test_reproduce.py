@@ -9,8 +9,7 @@ from pyro_vt import presets
 from pyro_vt.cli import app
 from pyro_vt.experiments.config import Experiment, read_config
 from pyro_vt.experiments.results import Results
-from pyro_vt.reproduce import compare, reproduce, tables
-from pyro_vt.reproduce.preset import Figure, Preset, chosen
+from pyro_vt.reproduce import Figure, Preset, by_gradient_step, chosen, comparison, markdown, reproduce
 
 EXPERIMENTS = [name for name in presets.names() if Preset.read(name).figure.script is None]
 
@@ -33,27 +32,23 @@ def test_choosing_figures():
         chosen(["2a", "mine/2a.toml"])
 
 
-def test_comparison_applies_both_criteria():
-    published = {
-        "early": {"reached": 160, "final": 2.0},
-        "late": {"reached": 150, "final": 2.0},
-        "high": {"final": 0.55},
-        "low": {"final": 0.7},
-    }
-    means = {"early": [0, 1, 0.9], "late": [0, 1, 0.9], "high": [0, 0, 0.5], "low": [0, 0, 0.5]}
+def test_comparison_tells_a_touch_from_a_hold_and_places_the_interval():
+    means = {"touch": [1, 0, 1], "dip": [0, 1, 0.9], "rise": [0, 1, 1.5], "low": [0, 0, 0.5]}
+    published = {label: {"final": 0.95} for label in means}
     curves = pd.concat(
         pd.DataFrame({"method": label, "step": [100, 200, 300], "mean": mean, "margin": 0.1})
         for label, mean in means.items()
     )
-    table = compare.comparison(Figure(title="", threshold=1, published=published), curves, ceiling=2)
-    assert table.reached.tolist() == [200, 200, math.inf, math.inf]
-    assert table.keeps_up.tolist() == [True, False, True, False]
-    assert table.share_of_ceiling.tolist() == [0.45, 0.45, 0.25, 0.25]
+    table = comparison(Figure(title="", threshold=1, published=published), curves, ceiling=2)
+    assert table.reached.tolist() == [100, 200, 200, math.inf]
+    assert table.held_from.tolist() == [300, math.inf, 200, math.inf]
+    assert table.interval.tolist() == ["covers", "covers", "above", "below"]
+    assert table.share_of_ceiling.tolist() == [0.5, 0.45, 0.75, 0.25]
 
 
 def test_labels_stay_text_in_markdown():
     table = pd.DataFrame({"method": ["<b>a|b"], "final": [0.5], "margin": [0.25], "reached": [math.inf]})
-    assert tables.markdown(table).splitlines()[2] == r"| \<b\>a\|b | 0.5 ± 0.25 | never |"
+    assert markdown(table).splitlines()[2] == r"| \<b\>a\|b | 0.5 ± 0.25 | never |"
 
 
 def test_a_figure_matches_run_and_resumes(tmp_path):
@@ -95,7 +90,7 @@ def test_maml_is_drawn_by_gradient_step_beside_a_borrowed_curve(tmp_path):
     assert table.method.tolist() == ["maml-batch", "ft"]
     results = Results.load(tmp_path / "mine")
     second = [run.discounted_return.iloc[3:6].mean() for _, run in results.episodes.groupby("run")]
-    assert compare.by_gradient_step(results).set_index("step")["mean"][1] == pytest.approx(sum(second) / 2)
+    assert by_gradient_step(results).set_index("step")["mean"][1] == pytest.approx(sum(second) / 2)
 
 
 def test_throughput_runs_go_to_the_workers_once(tmp_path, monkeypatch):
@@ -107,7 +102,7 @@ def test_throughput_runs_go_to_the_workers_once(tmp_path, monkeypatch):
 
     options = {"runs": 1, "assignments": ["steps=1000"]}
     (alone,) = reproduce("throughput-small", out=tmp_path / "alone", **options).values()
-    monkeypatch.setattr("pyro_vt.reproduce.figures.in_parallel", in_turn)
+    monkeypatch.setattr("pyro_vt.reproduce.in_parallel", in_turn)
     for _ in range(2):
         (table,) = reproduce("throughput-small", out=tmp_path, workers=3, **options).values()
 
