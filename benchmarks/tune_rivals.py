@@ -19,7 +19,7 @@ from common import GREEDY
 
 import pyro_vt as vt
 from pyro_vt.core.method import Method
-from pyro_vt.experiments.config import METHODS
+from pyro_vt.experiments.experiment import METHODS
 from pyro_vt.experiments.measures import mean_and_margin
 
 TUNING_SEED, REPORTING_SEED = 1000, 0

@@ -25,7 +25,8 @@ from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings, import_object, require_known
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import PathLike, atomic, load_state, save_state
-from pyro_vt.experiments.config import Experiment, as_family, labelled, override, read_config
+from pyro_vt.experiments.config import as_family, labelled, override, read_config
+from pyro_vt.experiments.experiment import Experiment
 from pyro_vt.experiments.family import Family
 from pyro_vt.experiments.measures import mean_and_margin
 from pyro_vt.experiments.progress import counter

@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 import pyro_vt as vt
 from pyro_vt import presets
 from pyro_vt.cli import app
-from pyro_vt.experiments.config import Experiment, read_config
+from pyro_vt.experiments.config import read_config
+from pyro_vt.experiments.experiment import Experiment
 from pyro_vt.experiments.results import Results
 from pyro_vt.reproduce import Figure, Preset, by_gradient_step, chosen, comparison, markdown, reproduce
 
@@ -17,7 +18,7 @@ EXPERIMENTS = [name for name in presets.names() if Preset.read(name).figure.scri
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_presets_are_experiments_with_the_published_labels(name):
     full, quick = Experiment.parse(read_config(name)), Preset.read(name, quick=True)
-    labels = {entrant.label for entrant in full.entrants}
+    labels = {method.label for method in full.methods}
     assert set(quick.figure.published) <= labels | set(quick.figure.beside)
     coarse = Experiment.parse(quick.config).plan
     assert coarse.runs * coarse.steps < full.plan.runs * full.plan.steps

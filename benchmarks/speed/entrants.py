@@ -19,7 +19,7 @@ from pyro_vt.core.loop import Loop
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.source import Source
-from pyro_vt.experiments.config import METHODS
+from pyro_vt.experiments.experiment import METHODS
 from pyro_vt.models import MLP, Features, first_order
 
 DOMAINS = ("rooms", "cartpole", "mountain-car", "maze")

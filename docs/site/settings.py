@@ -7,7 +7,7 @@ from pathlib import Path
 import griffe
 
 from pyro_vt.core.method import Method
-from pyro_vt.experiments.config import METHODS
+from pyro_vt.experiments.experiment import METHODS
 
 PAGE = Path(__file__).parents[1] / "settings.md"
 OPENING = """# Settings

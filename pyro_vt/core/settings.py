@@ -4,7 +4,7 @@ import difflib
 import importlib
 import numbers
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 import pydantic
@@ -49,6 +49,32 @@ def require_known(name: str, known: Iterable[str], what: str) -> None:
     guess = f"Did you mean {lower[nearest[0]]!r}? " if nearest else ""
     listing = f"Known: {', '.join(names)}." if names else "There are none."
     raise ValueError(f"Unknown {what} {name!r}. {guess}{listing}")
+
+
+def table(value: Any, what: str) -> dict[str, Any]:
+    """Copy `value`, refusing anything but a table with text for keys."""
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError(f"{what} must be a table of key = value, got {value!r:.100}.")
+    return dict(value)
+
+
+def recased(value: Any, known: Collection[str], what: str) -> dict[str, Any]:
+    """Copy a table, giving the `known` spelling to keys that differ from it only in letter case."""
+    spelt: dict[str, Any] = {}
+    for key, item in table(value, what).items():
+        own = key if key in known or key.lower() not in known else key.lower()
+        if own in spelt:
+            raise ValueError(f"{what} has the key {own!r} twice, in different letter cases.")
+        spelt[own] = item
+    return spelt
+
+
+def known_keys(value: Any, known: Collection[str], what: str) -> dict[str, Any]:
+    """Like `recased`, but refuse any other key."""
+    spelt = recased(value, known, f"The {what}")
+    for key in spelt:
+        require_known(key, known, f"{what} key")
+    return spelt
 
 
 def whole(value: Any, name: str, least: int = 1) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyro_vt.core.storage import State, load_state, reading
-from pyro_vt.experiments.config import Experiment
+from pyro_vt.experiments.experiment import Experiment
 
 TABLES = ("episodes", "metrics", "evaluations", "trust", "diagnostics")
 CHECKPOINT = "chunk checkpoint"
@@ -33,7 +33,7 @@ def chunks_of(experiment: Experiment) -> list[Chunk]:
     """Divide an experiment. The division depends on its configuration alone."""
     runs, size = experiment.plan.runs, experiment.plan.chunk_runs
     ranges = [range(start, min(start + size, runs)) for start in range(0, runs, size)]
-    return [Chunk(entrant, own) for entrant in range(len(experiment.entrants)) for own in ranges]
+    return [Chunk(entrant, own) for entrant in range(len(experiment.methods)) for own in ranges]
 
 
 def load_chunk(path: Path, kind: str = "chunk") -> State:

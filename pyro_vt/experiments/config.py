@@ -1,34 +1,44 @@
-"""An experiment's description: read from TOML or Python, checked, and written back resolved."""
+"""Configurations as people write them: TOML files, ``--set`` on the command line, and Python values."""
 
-import dataclasses
-import warnings
+import datetime
+import functools
+import os
+import re
+import sys
+import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from pyro_vt import presets
-from pyro_vt.algorithms.methods import METHODS as FLAT
-from pyro_vt.algorithms.methods import default_method
 from pyro_vt.core import families
-from pyro_vt.core.method import Method, require_posterior
-from pyro_vt.core.settings import Settings, require_known
-from pyro_vt.core.storage import FORMAT_VERSION, PathLike, require_version
-from pyro_vt.experiments.describing import plain, unimportable
+from pyro_vt.core.settings import Settings, known_keys, recased, require_known, table
+from pyro_vt.core.storage import PathLike
 from pyro_vt.experiments.family import Family, family_table
-from pyro_vt.experiments.reading import known_keys, read_assignment, read_toml, recased, table
-from pyro_vt.hierarchy.agent import METHODS as HIERARCHICAL
 
 Methods = str | type | Sequence[Any] | Mapping[str, Any]
 
 SOURCES_FILE = "sources.safetensors"
 """Where an output folder keeps sources that the experiment trained, or was given as an object."""
 MOST_METHODS = 1_000
-MOST_EVALUATIONS = 10_000
+MOST_BYTES = 2**20
+DEEPEST = 20
+"""Levels of tables and lists."""
 
-METHODS = {**FLAT, **HIERARCHICAL}
+# Parsing a dotted key takes memory in the square of its parts, so a long one must be found first.
+_PART = r"""(?<![\w\\-])(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_KEY = re.compile(rf"(?:{_PART}[ \t]*+\.[ \t]*+){{{DEEPEST}}}")
+_HINTS = {
+    "\N{NO-BREAK SPACE}": "Replace the no-break space by a plain one.",
+    r"=.*\d,\d": "Write decimals with a point.",
+    r'".*\\': "Write a path with / or in single quotes.",
+    "[\N{LEFT DOUBLE QUOTATION MARK}\N{LEFT SINGLE QUOTATION MARK}]": "Use straight quotes.",
+    r"=\s*(True|False|TRUE|FALSE)": "Write true and false in lower case.",
+    r"=\s*[A-Za-z]": "Put text in quotes.",
+}
+_NO_PATH = "no import path: "
 
 
 class Plan(Settings):
@@ -53,76 +63,7 @@ class Plan(Settings):
     eval_episodes: int = Field(10, ge=1, le=10_000)
 
 
-_KEYS = ("format_version", "family", "methods", "settings", "figure", *Plan.model_fields)
-
-
-@dataclass(frozen=True)
-class Entrant:
-    """One labelled method of an experiment, with every setting resolved."""
-
-    label: str
-    method: Method
-    settings: Settings
-
-    @property
-    def own(self) -> type | None:
-        """The class, if the method is a user's."""
-        return getattr(self.method, "own", self.method.learner) if ":" in self.method.name else None
-
-    @property
-    def storable(self) -> bool:
-        """Whether the learner can be checkpointed. A state that a user's class inherits may not be all."""
-        return self.own is None or bool({"state_dict", "parts"} & vars(self.own).keys())
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """A family, the methods to compare on it, and a plan."""
-
-    family: Family
-    entrants: Sequence[Entrant]
-    plan: Plan
-
-    @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> "Experiment":
-        """Check a configuration with the keys ``family``, ``methods``, ``settings`` and those of `Plan`."""
-        config = known_keys(config, _KEYS, "experiment")
-        config.pop("figure", None)  # Only `reproduce` reads it.
-        if lost := unimportable(config):
-            raise ValueError(
-                f"The configuration comes from a script, and cannot name its code {', '.join(lost)}. "
-                "Run that script again, or move the code to the top level of a module that it imports."
-            )
-        version = config.pop("format_version", FORMAT_VERSION)
-        try:
-            require_version(version)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"Cannot read a configuration of format_version {version!r}: {error}.") from None
-        if "family" not in config:
-            raise ValueError('An experiment needs a family, such as family = "rooms".')
-        family = as_family(config.pop("family"))
-        methods = config.pop("methods", None) or family.methods
-        shared = table(config.pop("settings", {}), "settings")
-        plan = Plan.parse({"steps": family.steps, **config}, "experiment key")
-        if plan.eval_every and plan.steps > MOST_EVALUATIONS * plan.eval_every:
-            raise ValueError(f"eval_every asks for more than the limit of {MOST_EVALUATIONS:,} evaluations.")
-        if methods:
-            return cls(family, _entrants(family, methods, shared), plan)
-        chosen = default_methods(shared) if family.trains or family.pool is not None else ["ddqn"]
-        # Learning from scratch is a fair rival only if its exploration ends well before the run does.
-        exploration = {"explore_steps": max(plan.steps * 3 // 10, 1)} if plan.steps < 10_000 else {}
-        return cls(family, _entrants(family, chosen, shared, {"ddqn": exploration}), plan)
-
-    def describe(self) -> dict[str, Any]:
-        """Return a configuration, in TOML's types, that reruns this experiment from its output folder."""
-        family = {entry.name: getattr(self.family, entry.name) for entry in dataclasses.fields(Family)}
-        del family["settings"], family["methods"]  # They are resolved into the methods.
-        family["gamma"] = self.family.discount
-        files = [SOURCES_FILE] if self.family.in_memory else self.family.source_files
-        family["sources"] = files[0] if len(files) == 1 else files or None
-        methods = {x.label: {"method": x.own or x.method.name, **dict(x.settings)} for x in self.entrants}
-        plan = self.plan.model_dump(exclude=None if self.plan.eval_every else {"eval_episodes"})
-        return plain({"format_version": FORMAT_VERSION, **plan, "family": family, "methods": methods})
+KEYS = ("format_version", "family", "methods", "settings", "figure", *Plan.model_fields)
 
 
 def read_config(target: PathLike) -> dict[str, Any]:
@@ -130,9 +71,10 @@ def read_config(target: PathLike) -> dict[str, Any]:
     path = Path(presets.located(str(target)))
     if path.suffix.lower() != ".toml" and (str(target).lower() in families.names() or not path.is_file()):
         return {"family": str(target)}
-    config = recased(read_toml(path), _KEYS, str(path))
+    config = known_keys(read_toml(path), KEYS, "experiment")
     if isinstance(config.get("family"), dict):
         config["family"] = family = recased(config["family"], ["sources"], "The family")
+        family_table(family)  # A mistyped key is found before the seconds that Torch takes to load.
         if "sources" in family:  # Files are named relative to the configuration.
             family["sources"] = _beside(path.parent, family["sources"])
     return config
@@ -146,14 +88,66 @@ def _beside(folder: Path, files: Any) -> Any:
     return str((folder / Path(files).expanduser()).resolve())
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read a file, naming the line and the likely remedy if it is not TOML."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    if path.stat().st_size > MOST_BYTES:
+        raise ValueError(f"{path} is larger than a configuration's limit of {MOST_BYTES:,} bytes.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not text in UTF-8 ({error}). Save it in that encoding.") from None
+    try:
+        return _loads(text)
+    except ValueError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].strip()[:200] if place else ""
+        hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, line)), "")
+        raise ValueError(f"{path} is not valid TOML: {error}. {line and repr(line)} {hint}".strip()) from None
+
+
+def _loads(text: str) -> dict[str, Any]:
+    too_deep = ValueError(f"it nests more than {DEEPEST} levels deep")
+    if _LONG_KEY.search(text):
+        raise too_deep
+    try:
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [table]
+    for _ in range(DEEPEST):
+        inside = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [x for items in inside for x in items if isinstance(x, dict | list)]
+    if level:
+        raise too_deep
+    return table
+
+
 def override(config: dict[str, Any], *assignments: str) -> None:
     """Apply ``key=value``. A dotted key names a place in the configuration; any other a shared setting."""
     for assignment in assignments:
-        _assign(config, *read_assignment(assignment))
+        _assign(config, *_read_assignment(assignment))
+
+
+def _read_assignment(assignment: str) -> tuple[list[str], Any]:
+    """Split ``a.b=value`` into its keys and its value, which is TOML or else plain text.
+
+    A key that holds a dot or an equals sign goes in double quotes.
+    """
+    part = r'"[^"]*"|[^".=]+'
+    found = re.fullmatch(rf"\s*((?:{part})(?:\.(?:{part})){{0,{DEEPEST}}})\s*=(.*)", assignment, re.DOTALL)
+    if not found:
+        raise ValueError(f"--set takes key=value, got {assignment!r}.")
+    keys, text = [key.strip().strip('"') for key in re.findall(part, found[1])], found[2].strip()
+    try:
+        return keys, _loads(f"value = {text}")["value"]
+    except ValueError:
+        return keys, text
 
 
 def _assign(config: dict[str, Any], keys: list[str], value: Any) -> None:
-    if keys[0].lower() not in _KEYS:
+    if keys[0].lower() not in KEYS:
         keys.insert(0, "settings")
     keys[0] = keys[0].lower()
     *parents, name = keys
@@ -173,6 +167,8 @@ def _assign(config: dict[str, Any], keys: list[str], value: Any) -> None:
 
 def default_methods(settings: Mapping[str, Any]) -> list[str]:
     """Name the methods that answer whether transfer helps: ours, the obvious way, and none."""
+    from pyro_vt.algorithms.methods import default_method
+
     return [default_method(settings), "ft-greedy", "ddqn"]
 
 
@@ -203,33 +199,29 @@ def as_family(family: Any) -> Family:
     return family if isinstance(family, Family) else Family.parse(family)
 
 
-def _entrants(
-    family: Family,
-    methods: Methods,
-    shared: Mapping[str, Any],
-    defaults: Mapping[str, Mapping[str, Any]] | None = None,
-) -> list[Entrant]:
-    entries = labelled(methods)
-    chosen = {label: Method.named(entry.pop("method"), METHODS) for label, entry in entries.items()}
-    used = {name for method in chosen.values() for name in method.setting_names}
-    shared = recased(shared, used, "settings")
-    require_posterior(shared, used)
-    for key in shared:
-        try:
-            require_known(key, used, "setting")
-        except ValueError as error:
-            raise ValueError(f"None of the methods {', '.join(chosen)} uses {key!r}. {error}") from None
-    for name in " ".join(family.settings).split():
-        try:
-            require_known(name, {*METHODS, *(method.key for method in chosen.values())}, "method")
-        except ValueError as error:
-            warnings.warn(f"The family's settings for {name!r} are not used. {error}", stacklevel=4)
-    entrants = []
-    for label, method in chosen.items():
-        method = dataclasses.replace(method, defaults={**method.defaults, **(defaults or {}).get(label, {})})
-        names = method.setting_names
-        given = recased(families.settings_for(family.settings, method.key), names, "family.settings")
-        given |= {key: value for key, value in shared.items() if key in names}
-        given |= recased(entries[label], names, label)
-        entrants.append(Entrant(label, method, method.settings(given, family.pool)))
-    return entrants
+def plain(value: Any) -> Any:
+    """Convert to TOML's types: None is left out of tables, and code goes by its import path."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    if isinstance(value, str | bool | int | float | datetime.date | datetime.time):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value)
+    if isinstance(value, functools.partial):
+        return f"{_NO_PATH}{plain(value.func)} with {plain(value.args)} and {plain(value.keywords)}"
+    named = value if hasattr(value, "__qualname__") else type(value)
+    module, name = named.__module__, named.__qualname__
+    found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
+    return f"{module}:{name}" if found is value and module != "__main__" else f"{_NO_PATH}{module}:{name}"
+
+
+def unimportable(value: Any) -> list[str]:
+    """List the code that `plain` found no import path for: lambdas, objects, and a script's own."""
+    if isinstance(value, Mapping | list):
+        items = value.values() if isinstance(value, Mapping) else value
+        return list(dict.fromkeys(name for item in items for name in unimportable(item)))
+    return [value.replace(_NO_PATH, "")] if isinstance(value, str) and value.startswith(_NO_PATH) else []

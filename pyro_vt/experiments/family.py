@@ -15,10 +15,9 @@ from pydantic import Field
 from pyro_vt.core import families
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.seeds import Seed
-from pyro_vt.core.settings import Settings, import_object
+from pyro_vt.core.settings import Settings, import_object, known_keys, table
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.envs import TaskDistribution
-from pyro_vt.experiments.reading import known_keys, table
 from pyro_vt.experiments.source_files import expanded, load_sources
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ import tomli_w
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.storage import State, atomic, require_version
 from pyro_vt.experiments.chunks import CHECKPOINT, Chunk, chunks_of, load_chunk
-from pyro_vt.experiments.config import SOURCES_FILE, Experiment
-from pyro_vt.experiments.describing import fingerprint, plain, unimportable
-from pyro_vt.experiments.reading import read_toml
+from pyro_vt.experiments.config import SOURCES_FILE, plain, read_toml, unimportable
+from pyro_vt.experiments.describing import fingerprint
+from pyro_vt.experiments.experiment import Experiment
 
 CONFIG_FILE = "config.toml"
 OURS = (

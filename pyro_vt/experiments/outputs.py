@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pyro_vt.core.storage import FORMAT_VERSION, atomic
-from pyro_vt.experiments.describing import plain
+from pyro_vt.experiments.config import plain
 from pyro_vt.experiments.results import Results
 
 

@@ -12,7 +12,7 @@ from pyro_vt.core.runtime import require_device
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Spaces
-from pyro_vt.experiments.config import Experiment
+from pyro_vt.experiments.experiment import Experiment
 from pyro_vt.experiments.family import Family
 from pyro_vt.experiments.solve import Training
 from pyro_vt.sources.sets import Sources
@@ -40,7 +40,7 @@ def preflight(experiment: Experiment) -> None:
         family.draw_sources(seed, family.target(seed))
     setup = family.setup(seeds[:1], plan.device)
     with closing(setup.envs[0]):
-        for entrant in experiment.entrants:
+        for entrant in experiment.methods:
             method = entrant.method
             if plan.eval_every and isinstance(method, CustomMethod) and not hasattr(method.own, "predict"):
                 raise ValueError(f"{entrant.label} needs a method predict(obs) to be evaluated.")

@@ -8,14 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from pyro_vt.core.settings import import_extra
+from pyro_vt.core.settings import import_extra, table
 from pyro_vt.core.storage import PathLike, State, save_state
 from pyro_vt.experiments import folder as folders
 from pyro_vt.experiments.chunks import Chunk, chunks_of, failed_runs, merged
-from pyro_vt.experiments.config import SOURCES_FILE, Experiment, Methods, Plan, read_config
+from pyro_vt.experiments.config import SOURCES_FILE, Methods, Plan, read_config
+from pyro_vt.experiments.experiment import Experiment
 from pyro_vt.experiments.family import Family, list_hint
 from pyro_vt.experiments.progress import counter, progress_bar
-from pyro_vt.experiments.reading import table
 from pyro_vt.experiments.workers import check_workers, in_parallel
 
 if TYPE_CHECKING:

@@ -12,11 +12,10 @@ from pydantic import Field
 
 from pyro_vt.algorithms.methods import METHODS
 from pyro_vt.core.method import Method
-from pyro_vt.core.settings import Settings
+from pyro_vt.core.settings import Settings, known_keys
 from pyro_vt.core.spaces import Spaces
-from pyro_vt.experiments.describing import plain
+from pyro_vt.experiments.config import plain
 from pyro_vt.experiments.family import USUAL_GAMMA, Family, Task
-from pyro_vt.experiments.reading import known_keys
 from pyro_vt.experiments.workers import in_parallel
 from pyro_vt.sources.sets import Sources
 from pyro_vt.sources.training import train

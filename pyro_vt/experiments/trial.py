@@ -20,8 +20,8 @@ from pyro_vt.core.monitor import Board, goes_on, reports
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.storage import Checkpoint, State, reading, save_state
 from pyro_vt.experiments.chunks import CHECKPOINT, TABLES, Chunk, joined, load_chunk
-from pyro_vt.experiments.config import Experiment
 from pyro_vt.experiments.describing import fingerprint
+from pyro_vt.experiments.experiment import Experiment
 from pyro_vt.experiments.roster import Roster, TolerantWorld
 
 LEAST_OVERTIME = 1_000
@@ -59,7 +59,7 @@ class _Trial:
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
         self.started, self.seconds = time.process_time(), 0.0
         self.job, self.plan, self.runs = job, job.experiment.plan, job.chunk.runs
-        family, entrant = job.experiment.family, job.experiment.entrants[job.chunk.entrant]
+        family, entrant = job.experiment.family, job.experiment.methods[job.chunk.entrant]
         seeds = [Seed(self.plan.seed, run) for run in self.runs]
         setup, tasks = family.setup(seeds, self.plan.device), [family.target(seed) for seed in seeds]
         self.identity = {

@@ -28,7 +28,7 @@ from pyro_vt.core.learner import Setup
 from pyro_vt.core.loop import Loop
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
-from pyro_vt.experiments.config import METHODS
+from pyro_vt.experiments.experiment import METHODS
 from pyro_vt.hierarchy import Action, Subtask, TaskGraph
 
 STARTS = [cell for cell in range(CELLS) if cell != GOAL]

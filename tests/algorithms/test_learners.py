@@ -9,7 +9,7 @@ from pyro_vt.core.learner import Setup
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.source import Source
-from pyro_vt.experiments.config import METHODS
+from pyro_vt.experiments.experiment import METHODS
 from pyro_vt.models import MLP, Features
 
 SPACES = vt.Spaces(gym.spaces.Box(0, 10, (2,)), gym.spaces.Discrete(3))

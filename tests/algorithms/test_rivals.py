@@ -10,7 +10,7 @@ from pyro_vt.core.learner import Separately, Setup
 from pyro_vt.core.loop import Loop
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
-from pyro_vt.experiments.config import METHODS
+from pyro_vt.experiments.experiment import METHODS
 
 RIVALS = ["gpi", "mean", "bandit"]
 GAMMA = 0.5

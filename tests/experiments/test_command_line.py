@@ -101,8 +101,11 @@ def test_fit_goes_on_with_an_agent(command, tmp_path):
     (tmp_path / "log.csv").write_text("x,action,reward\n0,5,0\n-1,5,1\n-2,6,0\n")
     command("fit set log.csv --out first --method ft")
 
-    assert command("fit first log.csv --out second")[0] == 0
-    assert [vt.Agent.load(name).learner.replay.total for name in ("first", "second")] == [2, 4]
+    (tmp_path / "later.csv").write_text("x,action,reward\n0,6,0\n1,6,0\n2,6,1\n")
+
+    assert command("fit first later.csv --out second")[0] == 0
+    assert command("fit first log.csv --out same")[0] == 0
+    assert [vt.Agent.load(name).learner.replay.total for name in ("first", "second", "same")] == [2, 4, 2]
     assert "keeps its settings" in command("fit first log.csv --out third --seed 1")[1]
     assert "log.csv as pyro-vt sources" in command("fit log.csv set --out third")[1]
 

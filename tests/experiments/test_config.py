@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyro_vt as vt
-from pyro_vt.experiments.config import Experiment, override, read_config
-from pyro_vt.experiments.reading import MOST_BYTES
+from pyro_vt.experiments.config import MOST_BYTES, override, read_config
+from pyro_vt.experiments.experiment import Experiment
 
 CLEAN = """\
 runs = 3

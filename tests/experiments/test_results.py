@@ -113,6 +113,6 @@ def test_loading_says_what_is_wrong_with_a_folder(family, tmp_path):
     with pytest.warns(UserWarning, match="2 of 4 runs"):
         assert list(vt.Results.load(tmp_path).scores().Dice.isna()) == [False, False, True, True]
     config = tmp_path / "config.toml"
-    config.write_text(config.read_text().replace("format_version = 1", "format_version = 99"))
+    config.write_text(config.read_text().replace("format_version = ", "format_version = 99"))
     with pytest.raises(ValueError, match=r"config\.toml.*newer"):
         vt.Results.load(tmp_path)

@@ -1,8 +1,8 @@
 import dataclasses
 import errno
+import os
 import shutil
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -135,19 +135,19 @@ def test_when_every_run_fails_the_traceback_is_raised(family, faults):
 @pytest.mark.parametrize("trouble", ["interrupt", "full disk"])
 def test_the_same_call_continues_after_trouble(family, faults, tmp_path, monkeypatch, trouble):
     whole = vt.run(family, "ft", **SMALL)
-    write = Path.write_bytes
+    sync = os.fsync
 
-    def until_full(path, data):
+    def until_full(descriptor):
         if list(tmp_path.glob("chunks/0-*")):
-            write(path, data[:100])
+            os.ftruncate(descriptor, 100)
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(path, data)
+        sync(descriptor)
 
     with monkeypatch.context() as patch:
         if trouble == "interrupt":
             faults[slip_of(family, 3)] = KeyboardInterrupt()
         else:
-            patch.setattr(Path, "write_bytes", until_full)
+            patch.setattr(os, "fsync", until_full)
         with pytest.raises((KeyboardInterrupt, OSError)):
             vt.run(family, "ft", out=tmp_path, **SMALL)
     faults.clear()
@@ -256,7 +256,7 @@ def test_files_of_others_are_never_overwritten(family, tmp_path, name):
         ({"sources_per_run": 3}, {}, "only 2 sources"),
         ({"tasks": {"gaol": 1}}, {}, "Cannot make Corridor.*gaol"),
         ({"env": "CartPol-v1"}, {}, "CartPole.*module:Name-v0"),
-        ({"env": "Pendulum-v1", "tasks": {}}, {}, "must be Discrete"),
+        ({"env": "Pendulum-v1", "tasks": {}, "sources": None}, {"methods": "ddqn"}, "needs Discrete"),
         ({"sources": None, "training": {"stpes": 5}}, {}, "Did you mean 'steps'"),
         ({"sources": None, "training": {"steps": 5, "lr": -1}}, {}, "lr"),
         ({"sources": None, "training": TRAINING, "sources_per_run": 5}, {}, "only 2 sources"),

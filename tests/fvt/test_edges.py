@@ -12,7 +12,7 @@ from pyro_vt.core.loop import Loop
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.source import Source
-from pyro_vt.experiments.config import METHODS
+from pyro_vt.experiments.experiment import METHODS
 from pyro_vt.models import Features, Linear
 
 GAMMA, SMALL = 0.9, {"fourier_pairs": 4, "window": 256}
