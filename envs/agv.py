@@ -1,21 +1,131 @@
-"""The large AGV task: one vehicle serving three machines."""
+"""The large automated guided vehicle (AGV) task, and the base class that the small one shares."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from . import agv_track as track
-from .agv_base import PART_COLOURS, Plant, per_part
-from .agv_track import ASSEMBLY, CAPACITY, EMPTY, PARTS, POINTS, RAW
 from .checks import finite, positive, within
-from .drawing import AGENT, FAINT, INK, Canvas
-from .scalar import State
+from .drawing import AGENT, FAINT, GOAL, INK, Canvas, Colour
+from .scalar import ScalarEnv, State
 
+PARTS = 3
+CAPACITY = 2  # Of each buffer.
+
+WAREHOUSE, JUNCTION, DOCK = 0, 6, 28
+DROP_OFFS = (8, 15, 22)
+PICK_UPS = (10, 17, 24)
+LOCATIONS = 33
+
+ACTIONS = (
+    "Left",
+    "Forward",
+    "Right",
+    *(f"{verb}{part + 1}" for verb in ("Load", "Put", "Pick") for part in range(PARTS)),
+    "Unload",
+    "Idle",
+)
+LEFT, FORWARD, RIGHT, LOAD, PUT, PICK, UNLOAD, IDLE = 0, 1, 2, 3, 6, 9, 12, 13  # Add the part to 3, 6 or 9.
+
+VARIABLES = (
+    "location",
+    "load",
+    *(f"{name}{part + 1}" for name in ("drop_off", "pick_up", "in_stock") for part in range(PARTS)),
+)
+DROP_OFF, PICK_UP, IN_STOCK = 2, 5, 8  # Positions in an observation; add the part.
+EMPTY, RAW, ASSEMBLY = 0, 1, 4  # Values of the load; add the part to 1 or 4.
+
+TURNS = (RIGHT, LEFT, FORWARD)  # From the junction to each machine. Left is also the shortest way home.
+_BRANCHES = (14, 20, 7)  # Where left, forward and right lead from the junction.
+_MERGES = {13: 25, 19: 25, 24: 9, 32: 0}
+#: ``NEXT[location][move]`` is where a move leads.
+NEXT = [_BRANCHES if at == JUNCTION else (at, _MERGES.get(at, at + 1), at) for at in range(LOCATIONS)]
+
+# Where to draw each location.
+POINTS = [
+    *((x, 0) for x in range(7)),
+    *[(7, -2), (9, -2), (11, -2), (12, -2), (13, -2), (14, -2), (14, 1)],
+    *((x, 2) for x in range(7, 13)),
+    *((x, 0) for x in range(7, 12)),
+    *[(14, 5), (11, 5), (8, 5), (5, 5), (2, 5), (0, 5), (0, 3.3), (0, 1.7)],
+]
+PART_COLOURS: tuple[Colour, ...] = (GOAL, (0, 158, 115), (204, 121, 167))
+
+SHORTEST, LONGEST = 6.0, 14.0  # Seconds that an action takes in continuous time.
 GAMMA_SHAPES = (180, 250, 288)
 STEP_REWARD, ILLEGAL_REWARD = -1.0, -5.0
+
+
+class Plant(ScalarEnv):
+    """A task that never ends, with whole-number observations and actions that take time.
+
+    Each step reports ``info["duration"]``: 1, or uniform on 6 to 14 seconds in continuous time.
+
+    Args:
+        sizes: The number of values of each observed variable.
+        actions: The number of actions.
+        continuous_time: Whether durations are random.
+        render_mode: ``"rgb_array"`` or ``None``.
+
+    Attributes:
+        clock: Time since the last reset.
+        delivered: Deliveries since the last reset.
+        mean_duration: The mean duration of an action.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], actions: int, continuous_time: bool, render_mode: str | None
+    ) -> None:
+        super().__init__(gym.spaces.MultiDiscrete(list(sizes)), actions, render_mode)
+        if not isinstance(continuous_time, bool | np.bool_):
+            raise ValueError(f"continuous_time must be true or false, got {continuous_time!r}")
+        self.continuous_time = bool(continuous_time)
+        self.mean_duration = (SHORTEST + LONGEST) / 2 if continuous_time else 1.0
+        self.clock = self._duration = 0.0
+        self.delivered = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Empty the plant and set its clock to zero. A seed fixes all that follows."""
+        self.clock, self.delivered = 0.0, 0
+        return super().reset(seed=seed)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Take one action, and let the time that it takes pass."""
+        observation, reward, _, _, _ = super().step(action)
+        return observation, reward, False, False, {"duration": self._duration}
+
+    def _tick(self) -> None:
+        """Advance the clock by one action."""
+        random = self.continuous_time
+        self._duration = SHORTEST + (LONGEST - SHORTEST) * self.np_random.random() if random else 1.0
+        self.clock += self._duration
+
+
+def per_part(
+    name: str, values: Sequence[float], parts: int, check: Callable[[str, object], float]
+) -> tuple[float, ...]:
+    """Return one checked number for each type of part."""
+    if np.ndim(values) != 1 or len(values) != parts:
+        raise ValueError(f"{name} must be {parts} numbers, one for each type of part, got {values!r}")
+    return tuple(check(name, value) for value in values)
+
+
+def can_supply(state: Sequence[float], part: int) -> bool:
+    """Whether the vehicle holds this raw part, or is free to fetch one that has room at its machine."""
+    if state[1] == EMPTY:
+        return state[IN_STOCK + part] > 0 and state[DROP_OFF + part] < CAPACITY
+    return state[1] == RAW + part
+
+
+def can_collect(state: Sequence[float], part: int) -> bool:
+    """Whether the vehicle holds this assembly, or is free to fetch one that is waiting."""
+    return state[PICK_UP + part] > 0 if state[1] == EMPTY else state[1] == ASSEMBLY + part
 
 
 @dataclass(slots=True)
@@ -74,8 +184,8 @@ class AGV(Plant):
         continuous_time: bool = False,
         render_mode: str | None = None,
     ) -> None:
-        sizes = (track.LOCATIONS, 1 + 2 * PARTS, *[CAPACITY + 1] * 2 * PARTS, *[2] * PARTS)
-        super().__init__(sizes, len(track.ACTIONS), continuous_time, render_mode)
+        sizes = (LOCATIONS, 1 + 2 * PARTS, *[CAPACITY + 1] * 2 * PARTS, *[2] * PARTS)
+        super().__init__(sizes, len(ACTIONS), continuous_time, render_mode)
         self.arrival_gap = within("arrival_gap", arrival_gap, 1, 1e12)
         mix = per_part("part_mix", part_mix, PARTS, lambda name, share: within(name, share, 0, math.inf))
         self.part_mix = np.divide(mix, positive("the sum of part_mix", sum(mix)))
@@ -85,15 +195,15 @@ class AGV(Plant):
     def _start(self) -> State:
         self._lines = [_Line() for _ in range(PARTS)]
         self._arrival_at = self._event_at = float(self.np_random.poisson(self.arrival_gap))
-        return track.WAREHOUSE, EMPTY, *self._buffers()
+        return WAREHOUSE, EMPTY, *self._buffers()
 
     def _advance(self, action: int) -> tuple[State, float, bool]:
         location, load, reward = int(self.state[0]), int(self.state[1]), STEP_REWARD
         buffers = self.state[2:]
-        if action <= track.RIGHT:
-            location = track.NEXT[location][action]
-        elif action == track.IDLE:
-            if any(track.can_supply(self.state, i) or track.can_collect(self.state, i) for i in range(PARTS)):
+        if action <= RIGHT:
+            location = NEXT[location][action]
+        elif action == IDLE:
+            if any(can_supply(self.state, i) or can_collect(self.state, i) for i in range(PARTS)):
                 reward = ILLEGAL_REWARD
         else:
             load, reward = self._handle(action, location, load)
@@ -106,20 +216,18 @@ class AGV(Plant):
 
     def _handle(self, action: int, location: int, load: int) -> tuple[int, float]:
         """Try to load, put, pick or unload. Return the load afterwards and the reward."""
-        part = (load - ASSEMBLY if action == track.UNLOAD else action - track.LOAD) % PARTS
-        line, verb = self._lines[part], action if action == track.UNLOAD else action - part
-        if (verb, location, load) == (track.LOAD, track.WAREHOUSE, EMPTY) and track.can_supply(
-            self.state, part
-        ):
+        part = (load - ASSEMBLY if action == UNLOAD else action - LOAD) % PARTS
+        line, verb = self._lines[part], action if action == UNLOAD else action - part
+        if (verb, location, load) == (LOAD, WAREHOUSE, EMPTY) and can_supply(self.state, part):
             line.stock -= 1
             load = RAW + part
-        elif (verb, location, load) == (track.PUT, track.DROP_OFFS[part], RAW + part):
+        elif (verb, location, load) == (PUT, DROP_OFFS[part], RAW + part):
             line.drop_off += 1  # Loading made sure of room.
             load = EMPTY
-        elif (verb, location, load) == (track.PICK, track.PICK_UPS[part], EMPTY) and line.pick_up:
+        elif (verb, location, load) == (PICK, PICK_UPS[part], EMPTY) and line.pick_up:
             line.pick_up -= 1
             load = ASSEMBLY + part
-        elif (verb, location, load) == (track.UNLOAD, track.DOCK, ASSEMBLY + part):
+        elif (verb, location, load) == (UNLOAD, DOCK, ASSEMBLY + part):
             self.delivered += 1
             load = EMPTY
         else:
@@ -157,13 +265,14 @@ class AGV(Plant):
     def _picture(self) -> NDArray[np.uint8]:
         """Raw parts are squares and assemblies discs, in the colour of their type."""
         canvas = Canvas((-1.0, -4.0), (15.0, 6.0), size=640)
-        for start, end in track.SEGMENTS:
-            canvas.line(POINTS[start], POINTS[end], 0.08, FAINT)
-        stations = (track.WAREHOUSE, track.DOCK, *track.DROP_OFFS, *track.PICK_UPS)
+        for start, ends in enumerate(NEXT):
+            for end in set(ends) - {start}:
+                canvas.line(POINTS[start], POINTS[end], 0.08, FAINT)
+        stations = (WAREHOUSE, DOCK, *DROP_OFFS, *PICK_UPS)
         for location, point in enumerate(POINTS):
             canvas.disc(point, *((0.2, INK) if location in stations else (0.1, FAINT)))
         for part, line in enumerate(self._lines):
-            (x, y), (x_out, _) = POINTS[track.DROP_OFFS[part]], POINTS[track.PICK_UPS[part]]
+            (x, y), (x_out, _) = POINTS[DROP_OFFS[part]], POINTS[PICK_UPS[part]]
             side = -1 if y < 0 else 1
             busy = line.blocked or line.done_at < math.inf
             middle = y + 0.9 * side

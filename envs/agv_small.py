@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .agv_base import PART_COLOURS, Plant, per_part
+from .agv import PART_COLOURS, Plant, per_part
 from .checks import finite
 from .drawing import AGENT, FAINT, INK, Canvas, Point
 from .scalar import State

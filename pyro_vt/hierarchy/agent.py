@@ -1,34 +1,266 @@
-"""An agent that learns the tables of a task graph."""
+"""The hierarchical agent, and the settings and learners of its methods."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
+from pydantic import Field
 
 from pyro_vt.core.agent import BaseAgent
 from pyro_vt.core.environments import Environments
-from pyro_vt.core.learner import Follower, Steps
+from pyro_vt.core.learner import BatchLearner, Follower, Setup, Steps
 from pyro_vt.core.method import Method, Table
-from pyro_vt.core.settings import require_known, whole
-from pyro_vt.core.spaces import Spaces
-from pyro_vt.hierarchy.dispatch import FirstComeFirstServed, NearbyFirst
-from pyro_vt.hierarchy.graph import TaskGraph
-from pyro_vt.hierarchy.graph_choice import own_graph
-from pyro_vt.hierarchy.learner import (
-    HARLearner,
-    HDRLearner,
-    HierarchicalLearner,
-    MAXQLearner,
-    RARLearner,
-    RVILearner,
-)
-from pyro_vt.hierarchy.prior import AGENT_KIND, TablePrior
-from pyro_vt.hierarchy.stack import names
+from pyro_vt.core.settings import Settings, import_object, require_known, whole
+from pyro_vt.core.spaces import Array, Spaces
+from pyro_vt.core.storage import State
+from pyro_vt.hierarchy import agv, rules
+from pyro_vt.hierarchy.executor import Executor, GreedyPolicy, names
+from pyro_vt.hierarchy.graph import Action, TaskGraph
+from pyro_vt.hierarchy.prior import AGENT_KIND, TablePrior, require_alike
+from pyro_vt.hierarchy.values import Lookahead, Situation, Tables, Values
 
 if TYPE_CHECKING:
     import pandas as pd
+
+GRAPHS = {"agv": agv.large_graph, "agv-small": agv.small_graph}
+EPSILON, EPSILON_WITH_SOURCES = 0.1, 0.003
+MOST_SITUATIONS = 8_192  # Observations that are cached with their table entries.
+WINDOW = 1_000  # The history closes a row after this many steps, since the task may never end.
+
+
+class TableSettings(Settings):
+    """What all the methods take.
+
+    Attributes:
+        graph: A `TaskGraph`, ``"agv"``, ``"agv-small"``, or the ``module:name`` of a graph or of a function
+            that makes one. By default the one that the environment's ``metadata["task_graph"]`` names.
+        alpha: The step size.
+        epsilon: The chance at first that a subtask calls a random child: 0.1, or 0.003 with sources.
+        epsilon_steps: After ``n`` steps that chance is ``epsilon / (1 + n / epsilon_steps)``.
+        draw_scale: With sources, scales the deviation of the posterior draws; 0 acts on the means. It is
+            below 1 because part of the sources' spread is only the jitter of their own step size.
+        source_files: Saved agents to transfer from, for experiments. An agent takes ``sources=``.
+    """
+
+    graph: TaskGraph | str | None = None
+    alpha: float = Field(0.3, gt=0, le=1)
+    epsilon: float | None = Field(None, ge=0, le=1)
+    epsilon_steps: float = Field(10_000, gt=0)
+    draw_scale: float = Field(0.5, ge=0)
+    source_files: tuple[str, ...] = ()
+
+
+class AverageSettings(TableSettings):
+    """What the average-reward methods add.
+
+    Attributes:
+        gain_window: About how many steps a gain is averaged over.
+        gain_floor: The least gain that an update may use, per unit of time: a number, ``"auto"`` to work it
+            out from the rewards, or ``"none"``.
+    """
+
+    gain_window: float = Field(rules.GAIN_WINDOW, gt=1)
+    gain_floor: rules.GainFloor = "auto"
+
+
+class LookaheadSettings(TableSettings):
+    """What the hierarchically optimal methods add.
+
+    Attributes:
+        lookahead: Whether subtasks weigh what follows their end, in the ``E`` tables. With ``"auto"``, those
+            that see all of their caller's variables do.
+    """
+
+    lookahead: Lookahead = "auto"
+
+
+class HARSettings(AverageSettings, LookaheadSettings):
+    """The settings of ``har``."""
+
+
+class HierarchicalLearner(BatchLearner):
+    """One run of a task graph under an update rule.
+
+    Attributes:
+        graph: The task graph.
+        executor: Its call stack, tables and gains.
+    """
+
+    rule_type: ClassVar[type[rules.Rule]]
+
+    def __init__(self, setup: Setup, settings: TableSettings) -> None:
+        super().__init__(setup, settings)
+        given = dict(settings)
+        self.graph = self._graph(settings.graph or (_own_graph(setup.envs[0]) if setup.envs else None))
+        for node in self.graph.nodes.values():
+            if isinstance(node, Action) and node.action not in setup.spaces.action_space:
+                raise ValueError(
+                    f"The action {node.name!r} is {node.action}, not in {setup.spaces.action_space}."
+                )
+        values = Values(self.graph, Tables(settings.alpha), given.get("lookahead", False))
+        gains = {name: given[name] for name in ("gain_window", "gain_floor") if name in given}
+        rule = self.rule_type(values, setup.gamma, **gains)
+        self.structure = {
+            "method": type(self).__name__.removesuffix("Learner").lower(),
+            "graph": self.graph.fingerprint,
+            "subtasks": sorted(rule.gains),
+        }
+        prior = TablePrior.fit(settings.source_files) if settings.source_files else setup.sources[0]
+        transfers = isinstance(prior, TablePrior)  # A family's networks are for the other methods.
+        if transfers:
+            require_alike(prior.structure, self.structure, "The sources", "this agent")
+            values.tables.load_state_dict(prior.tables)
+            rule.start_from(prior.gain, prior.gains, prior.mean_duration)
+        usual = EPSILON_WITH_SOURCES if transfers else EPSILON
+        epsilon = usual if settings.epsilon is None else settings.epsilon
+        draw_scale, seed = settings.draw_scale if transfers else 0.0, setup.seeds[0].integer("exploration")
+        self.executor = Executor(rule, epsilon, settings.epsilon_steps, draw_scale, seed)
+        self._first_action = setup.spaces.first_action
+        self._situations: dict[bytes, Situation] = {}
+
+    def _graph(self, graph: TaskGraph | str | None) -> TaskGraph:
+        """Resolve the setting ``graph``."""
+        if graph is None:
+            raise ValueError(
+                "This method needs a task graph. Pass graph=TaskGraph(...) from pyro_vt.hierarchy, or one of "
+                f"{list(GRAPHS)}. The method rvi needs none."
+            )
+        if isinstance(graph, TaskGraph):
+            return graph
+        if ":" not in graph:
+            require_known(graph, GRAPHS, "graph")
+        found = import_object(graph) if ":" in graph else GRAPHS[graph]
+        made = found() if callable(found) else found
+        if not isinstance(made, TaskGraph):
+            raise ValueError(
+                f"{graph!r} must name a TaskGraph or a function that makes one, got {made!r:.80}."
+            )
+        return made
+
+    @classmethod
+    def can_batch(cls, setup: Setup, settings: Any) -> bool:
+        return False
+
+    def situation(self, obs: Array, allowed: Array | None) -> Situation:
+        """Return a new situation for one packed observation ``(size,)`` and its mask ``(actions,)``."""
+        actions = (
+            None if allowed is None else frozenset((np.flatnonzero(allowed) + self._first_action).tolist())
+        )
+        return Situation(self.graph.state(self.setup.spaces.unpack(obs)), actions)
+
+    def _recall(self, obs: Array, allowed: Array | None) -> Situation:
+        """Return the situation for arrays with a ``runs`` axis of one."""
+        key = obs.tobytes() if allowed is None else obs.tobytes() + allowed.tobytes()
+        situation = self._situations.get(key)
+        if situation is None:
+            if len(self._situations) == MOST_SITUATIONS:
+                self._situations.clear()
+            situation = self._situations[key] = self.situation(
+                obs[0], None if allowed is None else allowed[0]
+            )
+        return situation
+
+    def act(self, obs: Array, allowed: Array | None) -> Array:
+        return np.array([self.executor.act(self._recall(obs, allowed)) - self._first_action])
+
+    def observe(self, steps: Steps) -> None:
+        self.executor.observe(
+            self._recall(steps.obs, None),
+            steps.action.item() + self._first_action,
+            steps.reward.item(),
+            steps.duration.item(),
+            self._recall(steps.next_obs, steps.next_allowed),
+            steps.terminated.item(),
+        )
+        if steps.truncated.item():
+            self.interrupt(0)
+
+    def interrupt(self, run: int) -> None:
+        self.executor.calls = []
+
+    def fit(self, log: Steps) -> None:
+        """Replay a log once, crediting each action to the best subtask that could have taken it."""
+        before = self.state_dict()
+        live, self.executor.calls = self.executor.calls, []
+        try:
+            for row in range(len(log.action)):
+                self.observe(log.take(slice(row, row + 1)))
+        except BaseException:
+            self.load_state_dict(before)
+            raise
+        self.executor.calls = live
+
+    def greedy(self, obs: Array, allowed: Array | None) -> Array:
+        policy = GreedyPolicy(self.executor.values)
+        masks = [None] * obs.shape[1] if allowed is None else allowed[0]
+        actions = [policy.act_afresh(self.situation(*row)) for row in zip(obs[0], masks, strict=True)]
+        return np.array([actions], int) - self._first_action
+
+    def policy(self, greedy: GreedyPolicy | None = None) -> Follower:
+        """Return the greedy policy on packed arrays. Pass one of your own to watch its stack."""
+        greedy = greedy or GreedyPolicy(self.executor.values)
+
+        def act(obs: Array, allowed: Array | None, starting: Array) -> Array:
+            if starting[0]:
+                greedy.reset()
+            here = self.situation(obs[0], None if allowed is None else allowed[0])
+            return np.array([greedy.act(here) - self._first_action])
+
+        return act
+
+    def metrics(self) -> dict[str, Array]:
+        rule = self.executor.rule
+        named = {"gain": rule.gain.value, "time": rule.clock, "entries": len(self.executor.tables)}
+        return {name: np.array([value]) for name, value in named.items()}
+
+    def state_dict(self) -> State:
+        return {"structure": self.structure, **self.executor.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        require_alike(state["structure"], self.structure, "The saved agent", "this one")
+        self.executor.load_state_dict(state)
+        self._situations.clear()
+
+
+class HARLearner(HierarchicalLearner):
+    """Hierarchically optimal average reward."""
+
+    rule_type, settings_type = rules.HAR, HARSettings
+
+
+class RARLearner(HierarchicalLearner):
+    """Recursively optimal average reward."""
+
+    rule_type, settings_type = rules.RAR, AverageSettings
+
+
+class HDRLearner(HierarchicalLearner):
+    """Hierarchically optimal discounted reward."""
+
+    rule_type, settings_type = rules.Discounted, LookaheadSettings
+
+
+class MAXQLearner(HierarchicalLearner):
+    """Recursively optimal discounted reward."""
+
+    rule_type, settings_type = rules.Discounted, TableSettings
+
+
+class RVILearner(HierarchicalLearner):
+    """Flat average reward. Of a graph, if there is one, it uses only the variables."""
+
+    rule_type, settings_type = rules.RVI, AverageSettings
+
+    def _graph(self, graph: TaskGraph | str | None) -> TaskGraph:
+        spaces = self.setup.spaces
+        actions = range(spaces.first_action, spaces.first_action + spaces.actions)
+        if graph is None:
+            return TaskGraph.flat(actions, [f"x{i}" for i in range(spaces.size)], spaces.pack)
+        given = super()._graph(graph)
+        return TaskGraph.flat(actions, given.variables, given.decode)
+
 
 METHODS: Table = {
     "har": (HARLearner, {}),
@@ -36,11 +268,9 @@ METHODS: Table = {
     "hdr": (HDRLearner, {}),
     "maxq": (MAXQLearner, {}),
     "rvi": (RVILearner, {}),
-    "fcfs": (FirstComeFirstServed, {}),
-    "fcfs-nearby": (NearbyFirst, {}),
+    "fcfs": (agv.FirstComeFirstServed, {}),
+    "fcfs-nearby": (agv.NearbyFirst, {}),
 }
-WINDOW = 1_000
-"""The history closes a row after this many steps, since the task may never end."""
 
 
 class HierarchicalAgent(BaseAgent):
@@ -59,7 +289,7 @@ class HierarchicalAgent(BaseAgent):
         seed: Fixes the exploration and every reset of `env`. By default a fresh one is drawn.
         gamma: For ``hdr`` and ``maxq``, the discount over a step of mean duration.
         **settings: ``graph``, which the built-in tasks bring along, and the method's other settings
-            (see `pyro_vt.hierarchy.settings`).
+            (see `TableSettings` and its subclasses).
 
     Example:
         >>> agent = HierarchicalAgent(gym.make("pyro_vt/AGVSmall-v0"), seed=0)
@@ -87,7 +317,7 @@ class HierarchicalAgent(BaseAgent):
             if sources is not None:
                 raise ValueError(f"{method} is a fixed rule, and takes no sources.")
         elif "graph" not in settings and isinstance(env, gym.Env):
-            settings["graph"] = own_graph(env)  # So that the saved agent loads without its environment.
+            settings["graph"] = _own_graph(env)  # So that the saved agent loads without its environment.
         if sources is not None and not isinstance(sources, TablePrior):
             sources = TablePrior.fit(sources if isinstance(sources, list | tuple) else [sources])
         super().__init__(env, sources, method=method, seed=seed, gamma=gamma, **settings)
@@ -127,15 +357,15 @@ class HierarchicalAgent(BaseAgent):
         import pandas as pd
 
         learner = self.tabular
-        policy = learner.policy()
+        greedy = GreedyPolicy(learner.executor.values)
         rows = [
             (
                 step.duration.item(),
                 step.reward.item(),
-                names(policy.greedy.calls),
+                names(greedy.calls),
                 learner.situation(step.obs[0], None).state,
             )
-            for step in self._rollout(env, steps, policy)
+            for step in self._rollout(env, steps, learner.policy(greedy))
         ]
         frame = pd.DataFrame(rows, columns=["duration", "reward", "stack", "state"])
         frame.insert(0, "time", frame.duration.cumsum() - frame.duration)
@@ -161,12 +391,17 @@ class HierarchicalAgent(BaseAgent):
         self.spaces.require_match(Spaces.of(env), "the evaluation environment")
         if self.env is not None and env.unwrapped is self.env.unwrapped:
             raise ValueError("That is the agent's own environment, which this would reset. Make another.")
-        world = Environments([env], self.spaces, self.learner.setup.seeds, "evaluation")
+        environments = Environments([env], self.spaces, self.learner.setup.seeds, "evaluation")
         for _ in range(whole(steps, "steps")):
-            starting = np.array([world.obs[0] is None])
-            obs, allowed = world.look()
-            yield world.step(obs, allowed, policy(obs, allowed, starting))
+            starting = np.array([environments.obs[0] is None])
+            obs, allowed = environments.look()
+            yield environments.step(obs, allowed, policy(obs, allowed, starting))
 
     @classmethod
     def _load_sources(cls, state: Mapping[str, Any], code: dict[str, Any]) -> TablePrior:
         return TablePrior(**state)
+
+
+def _own_graph(env: gym.Env[Any, Any]) -> Any:
+    """Return the graph setting that an environment offers, if any."""
+    return env.unwrapped.metadata.get("task_graph")

@@ -5,29 +5,25 @@ The environment must show its model as Gymnasium's toy text environments do: ``P
 starting there. It may also have a ``mean_duration`` for its actions and an ``action_mask(state)``.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 from scipy import optimize, sparse
 
 from pyro_vt.core.spaces import Array
+from pyro_vt.hierarchy.agent import HierarchicalAgent
+from pyro_vt.hierarchy.executor import GreedyPolicy, finished
 from pyro_vt.hierarchy.graph import TaskGraph
-from pyro_vt.hierarchy.policy import GreedyPolicy
-from pyro_vt.hierarchy.stack import finished
-from pyro_vt.hierarchy.tables import Tables
-from pyro_vt.hierarchy.values import Node, Situation, Values, unfold
-
-if TYPE_CHECKING:
-    from pyro_vt.hierarchy.agent import HierarchicalAgent
+from pyro_vt.hierarchy.values import Node, Situation, Tables, Values
 
 MOST_STATES = 20_000
 
 Stack = tuple[Node, ...]
-Moves = Callable[[Stack, Any], Iterator[tuple[int, Callable[[Any], Stack]]]]
-"""For a stack and a state, gives each possible action, with the stack that it leaves in any next state."""
+Children = Callable[[Node, Situation], Iterable[Node]]
+"""Gives the children that a subtask may call."""
 
 
 @dataclass(frozen=True)
@@ -55,18 +51,20 @@ class FiniteTask:
         """Open every action, or only what a graph allows, whose optimum is the hierarchical one."""
         model = _model(env)
         if graph is None:
-            return cls._explore(model, lambda _, state: ((x, lambda _: ()) for x in model.P[state]))
-        values = Values(graph, unfold(graph, False), Tables(1.0), grow=False)
-        return cls._explore(model, _hierarchy(model, values, lambda *at: list(values.choices(*at))))
+            numbers = {state: number for number, state in enumerate(model.P)}
+            actions = sorted(set().union(*model.P.values()))
+            graph = TaskGraph.flat(actions, ["number"], lambda state: [numbers[state]])
+        values = Values(graph, Tables(1.0)).read_only()
+        return cls._explore(model, values, values.choices)
 
     @classmethod
-    def under(cls, agent: "HierarchicalAgent", env: gym.Env[Any, Any]) -> Self:
+    def under(cls, agent: HierarchicalAgent, env: gym.Env[Any, Any]) -> Self:
         """Open only what an agent's greedy policy does, so that the optimum is that policy's own."""
-        model, policy = _model(env), GreedyPolicy(agent.tabular.executor.values)
-        return cls._explore(model, _hierarchy(model, policy.values, lambda *at: [policy.choose(*at)[0]]))
+        policy = GreedyPolicy(agent.tabular.executor.values)
+        return cls._explore(_model(env), policy.values, lambda *at: [policy.choose(*at)[0]])
 
     @classmethod
-    def _explore(cls, model: Any, moves: Moves) -> Self:
+    def _explore(cls, model: Any, values: Values, children: Children) -> Self:
         starts = {state: float(p) for state in model.P if (p := model.initial_state_distrib[state])}
         queue: list[tuple[Stack, Any]] = [((), state) for state in starts]
         numbers = {point: number for number, point in enumerate(queue)}
@@ -77,11 +75,13 @@ class FiniteTask:
                 raise ValueError(
                     f"More than {MOST_STATES:,} states are reachable, too many to solve exactly."
                 )
-            for action, stack_in in moves(stack, state):
+            here = Situation(values.graph.state(state), _allowed(model, state))
+            for action, called in _descents(stack, here, values, children):
                 outcomes = model.P[state][action]
                 for p, next_state, _, terminated in outcomes:
                     if p and not terminated:
-                        point = stack_in(next_state), next_state
+                        ended = finished(called, here.state, action, values.graph.state(next_state))
+                        point = called[: ended.index(True)], next_state
                         if numbers.setdefault(point, len(queue)) == len(queue):
                             queue.append(point)
                         links.append((p, len(owners), numbers[point]))
@@ -124,31 +124,22 @@ def _model(env: gym.Env[Any, Any]) -> Any:
     return env.unwrapped
 
 
-def _hierarchy(model: Any, values: Values, children: Callable[[Node, Situation], list[Node]]) -> Moves:
-    """Return the moves of a hierarchy whose subtasks may call these `children`."""
+def _allowed(model: Any, state: Any) -> frozenset[int]:
+    masked = hasattr(model, "action_mask")
+    return frozenset(np.flatnonzero(model.action_mask(state)).tolist() if masked else model.P[state])
 
-    def descents(stack: Stack, here: Situation) -> Iterator[Stack]:
-        if stack and stack[-1].action is not None:
-            yield stack
-        elif stack and here.allowed and not values.options(stack[-1], here):
-            yield from descents(stack[:-1], here)
-        else:
-            for child in children(stack[-1] if stack else values.root, here):
-                yield from descents((*stack, child), here)
 
-    def move(stack: Stack, here: Situation) -> tuple[int, Callable[[Any], Stack]]:
-        action = stack[-1].action
-        assert action is not None
-        return action, lambda to: stack[
-            : finished(stack, here.state, action, values.graph.state(to)).index(True)
-        ]
-
-    def moves(stack: Stack, state: Any) -> Iterator[tuple[int, Callable[[Any], Stack]]]:
-        mask = getattr(model, "action_mask", None)
-        here = Situation(values.graph.state(state), mask and frozenset(np.flatnonzero(mask(state)).tolist()))
-        return (move(whole, here) for whole in descents(stack, here))
-
-    return moves
+def _descents(
+    stack: Stack, here: Situation, values: Values, children: Children
+) -> Iterator[tuple[int, Stack]]:
+    """Give each action that a stack can be extended to, with the extended stack. See `descend`."""
+    if stack and stack[-1].action is not None:
+        yield stack[-1].action, stack
+    elif stack and not values.options(stack[-1], here):
+        yield from _descents(stack[:-1], here, values, children)
+    else:
+        for child in children(stack[-1] if stack else values.root, here):
+            yield from _descents((*stack, child), here, values, children)
 
 
 def _minimise(costs: Array, constraints: Any, limits: Array) -> Array:

@@ -1,24 +1,140 @@
-"""The one executor behind every hierarchical method: explore, call, return, update."""
+"""Running a task graph: the call stack, the greedy policy, and the executor that explores and learns."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from random import Random
+from typing import Any
 
-from pyro_vt.core.storage import State
-from pyro_vt.hierarchy.nodes import Subtask
+from pyro_vt.hierarchy.graph import State, Subtask
 from pyro_vt.hierarchy.rules import Rule
-from pyro_vt.hierarchy.stack import Call, descend, finished
 from pyro_vt.hierarchy.values import Node, Situation, Values
 
 MOST_VISITS = 1000
 """A call remembers at most this many states, so that one which never returns cannot fill the memory."""
+
+RARELY = 0.1
+"""Without a stack, a child tried less than this share as often as a sibling is passed over."""
+
+PROOF = 1_000
+"""An action that has never changed anything is passed over until it has been tried this often."""
+
+Choose = Callable[[Node, Situation], tuple[Node, bool]]
+"""Gives the child that a subtask calls, and whether that choice was greedy."""
+
+
+@dataclass(slots=True)
+class Call:
+    """A call in progress.
+
+    Attributes:
+        greedy: Whether neither this call nor any above it was chosen by exploring.
+        reward: What it has earned so far.
+        time: How long it has lasted.
+        steps: How many actions it has taken.
+        visits: Where its latest actions began, each with the call's `time` at that point.
+    """
+
+    caller: Node
+    child: Node
+    greedy: bool
+    reward: float = 0.0
+    time: float = 0.0
+    steps: int = 0
+    visits: list[tuple[Situation, float]] = field(default_factory=list)
+
+
+def descend(calls: list[Call], values: Values, here: Situation, choose: Choose) -> int:
+    """Extend a stack of calls until it ends in an action, and return that action.
+
+    An action chosen earlier and never taken is chosen anew. A subtask that a mask leaves nothing to do is
+    abandoned.
+    """
+    while calls and (
+        calls[-1].child.action is not None or (here.allowed and not values.options(calls[-1].child, here))
+    ):
+        calls.pop()
+    node, greedy = (calls[-1].child, calls[-1].greedy) if calls else (values.root, True)
+    while node.action is None:
+        child, best = choose(node, here)
+        greedy = greedy and best
+        calls.append(Call(node, child, greedy))
+        node = child
+    return node.action
+
+
+def names(calls: Sequence[Call]) -> tuple[str, ...]:
+    """Name what has been called, outermost first."""
+    return tuple(call.child.task.name for call in calls)
+
+
+def finished(called: Sequence[Node], state: State, action: int, next_state: State) -> list[bool]:
+    """Say of each node on a stack whether a step finishes it. All from the first such one on are over."""
+    return [
+        not isinstance(task := node.task, Subtask) or task.finished(state, action, next_state)
+        for node in called
+    ]
+
+
+class GreedyPolicy:
+    """Calls the best child among those whose values can be believed.
+
+    In a rarely visited state values are still sinking from their initial zero, and any child may be on top.
+    A learner is soon put right, but a fixed policy would repeat a useless action for ever. So actions that
+    have only ever left the subtask where it was come last, after the children that were never tried.
+
+    Args:
+        values: The values to follow. They are read as they stand at each call, and never changed.
+
+    Attributes:
+        calls: The call stack, outermost first.
+    """
+
+    def __init__(self, values: Values) -> None:
+        self.values = values.read_only()
+        self.calls: list[Call] = []
+        self._last: tuple[State, int] | None = None
+
+    def reset(self) -> None:
+        """Empty the stack, as at the start of an episode."""
+        self.calls, self._last = [], None
+
+    def act(self, here: Situation) -> int:
+        """Choose an action, taking it that the last one was applied and led here."""
+        if self._last is not None:
+            called = [call.child for call in self.calls]
+            del self.calls[finished(called, *self._last, here.state).index(True) :]
+        self._last = None
+        action = descend(self.calls, self.values, here, self.choose)
+        self._last = here.state, action
+        return action
+
+    def act_afresh(self, here: Situation) -> int:
+        """Choose an action from the root down, with no stack.
+
+        Midway through a call its siblings hold only what exploration once left there, and are not trusted.
+        """
+        return descend([], self.values, here, lambda node, here: self.choose(node, here, RARELY))
+
+    def choose(self, node: Node, here: Situation, share: float = 0.0) -> tuple[Node, bool]:
+        """Return the best of the children tried more than `share` times as often as any other."""
+        q, counts, stays = self.values.q(node, here), self.values.tables.counts, self.values.tables.stays
+        options = here.options[node]
+        least = share * max(counts[completion] for _, completion, _ in options.values())
+
+        def rank(child: Node) -> tuple[bool, bool, bool, float]:
+            own, completion, _ = options[child]
+            futile = 0 < stays[completion] == counts[completion] < PROOF
+            return not futile, counts[completion] > least, child.action is None or counts[own] > 0, q[child]
+
+        return max(q, key=rank), True
 
 
 class Executor:
     """Runs a task graph and learns its tables.
 
     Args:
-        values: The graph's values.
-        rule: The update rule.
+        rule: The update rule, with the values that it learns.
         epsilon: The chance at first that a subtask calls a random child.
         epsilon_steps: After ``n`` steps that chance is ``epsilon / (1 + n / epsilon_steps)``.
         draw_scale: Choose by draws from the entries' posteriors, with their deviations scaled by this.
@@ -28,17 +144,8 @@ class Executor:
         calls: The call stack, outermost first.
     """
 
-    def __init__(
-        self,
-        values: Values,
-        rule: Rule,
-        *,
-        epsilon: float,
-        epsilon_steps: float,
-        draw_scale: float,
-        seed: int,
-    ) -> None:
-        self.values, self.tables, self.rule = values, values.tables, rule
+    def __init__(self, rule: Rule, epsilon: float, epsilon_steps: float, draw_scale: float, seed: int):
+        self.rule, self.values, self.tables = rule, rule.values, rule.values.tables
         self.epsilon, self.epsilon_steps, self.draw_scale = epsilon, epsilon_steps, draw_scale
         self.rng = Random(seed)
         self.calls: list[Call] = []
@@ -74,10 +181,10 @@ class Executor:
             else finished([call.child for call in calls], here.state, action, there.state)
         )
         first = ended.index(True)
-        survivor = calls[first].caller
-        if there.allowed and not self.values.options(survivor, there):
+        chooser = calls[first].caller
+        if there.allowed and not self.values.options(chooser, there):
             there = Situation(there.state)  # A mask blocks it for now, which says nothing of its value.
-        ahead = (0.0, 0.0) if terminated else self.values.best(survivor, there)
+        ahead = (0.0, 0.0) if terminated else self.values.best(chooser, there)
 
         self.rule.count_step(reward, duration, calls[-1].greedy, terminated)
         for call in calls:
@@ -87,45 +194,41 @@ class Executor:
             call.steps += 1
             if len(call.visits) > MOST_VISITS:
                 del call.visits[0]
-        own, completion, _ = self.values.options(calls[-1].caller, here)[calls[-1].child]
-        self.tables.update(own, reward - self.rule.step_cost * duration)
-        if (
-            first == len(calls) - 1
-            and not terminated
-            and survivor.key(here.state) == survivor.key(there.state)
-        ):
+        v, completion, _ = self.values.options(calls[-1].caller, here)[calls[-1].child]
+        self.tables.update(v, reward - self.rule.step_cost * duration)
+        if first == len(calls) - 1 and not terminated and chooser.key(here.state) == chooser.key(there.state):
             self.tables.stays[completion] += 1
 
         # A subtask that was cut short by the end of one above it teaches nothing.
         for level in range(len(calls) - 1, first, -1):
             if ended[level] and ended[level - 1]:
                 caller = calls[level].caller
-                self._return(calls[level], 0.0, self._worth_of_ending(caller, survivor, there, terminated))
+                self._return(calls[level], 0.0, self._exit_value(caller, chooser, there, terminated))
         self._return(calls[first], *ahead)
         del calls[first:]
 
-    def _worth_of_ending(self, node: Node, survivor: Node, there: Situation, terminated: bool) -> float:
+    def _exit_value(self, node: Node, chooser: Node, there: Situation, terminated: bool) -> float:
         """Return what follows a subtask's end: its pseudo-reward, and the value to whoever chooses next."""
         assert isinstance(node.task, Subtask)
-        worth = self.values.total(survivor, there) if node.looks_ahead and not terminated else 0.0
-        return worth + (float(node.task.pseudo_reward(there.state)) if node.task.pseudo_reward else 0.0)
+        value = self.values.total(chooser, there) if node.looks_ahead and not terminated else 0.0
+        return value + (float(node.task.pseudo_reward(there.state)) if node.task.pseudo_reward else 0.0)
 
-    def _return(self, call: Call, inside: float, beyond: float) -> None:
+    def _return(self, call: Call, value: float, exit_value: float) -> None:
         """Update the caller's tables for every state that a finished call passed, newest first."""
         rule, update = self.rule, self.tables.update
         if call.greedy:
             rule.count_call(call.caller, call.reward, call.time, call.steps)
         if call.caller is self.values.root:
-            inside = rule.recentre(inside)
+            value = rule.recentre(value)
         cost = rule.call_cost(call.caller, call.child)
         for visited, time in reversed(call.visits):
             if entries := self.values.options(call.caller, visited).get(call.child):
                 _, completion, exit_ = entries
                 elapsed = call.time - time
                 discount = rule.discount**elapsed
-                update(completion, discount * inside - cost * elapsed)
+                update(completion, discount * value - cost * elapsed)
                 if exit_:
-                    update(exit_, discount * beyond)
+                    update(exit_, discount * exit_value)
 
     def _adopt(self, here: Situation, action: int) -> Situation:
         """Rebuild the stack round an action that someone else chose; empty it if the graph cannot take it."""
@@ -141,7 +244,7 @@ class Executor:
             self.calls.clear()
         return forced
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> dict[str, Any]:
         """Return the tables, the gains, the random generator and the call stack."""
         calls = [
             {
@@ -154,7 +257,7 @@ class Executor:
         parts = {"tables": self.tables.state_dict(), "rule": self.rule.state_dict()}
         return parts | {"rng": self.rng.getstate(), "calls": calls}
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore `state_dict`."""
         self.tables.load_state_dict(state["tables"])
         self.rule.load_state_dict(state["rule"])

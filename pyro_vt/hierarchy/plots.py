@@ -2,27 +2,25 @@
 
 import graphlib
 import itertools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from pyro_vt.core.display import PALETTE, as_text, axes
-from pyro_vt.hierarchy.graph import TaskGraph
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def draw_graph(graph: TaskGraph, ax: Axes | None = None) -> Axes:
-    """Draw a graph in rows by depth, with subtasks in blue and actions in grey."""
-    callers = {
-        name: [c for c, task in graph.subtasks.items() if name in task.children] for name in graph.nodes
-    }
+def draw_graph(children: Mapping[str, Sequence[str]], ax: Axes | None = None) -> Axes:
+    """Draw each node above its children, subtasks in blue and actions in grey. See `TaskGraph.draw`."""
+    callers = {name: [caller for caller in children if name in children[caller]] for name in children}
     depths: dict[str, int] = {}
     for name in graphlib.TopologicalSorter(callers).static_order():
         depths[name] = max((depths[caller] + 1 for caller in callers[name]), default=0)
-    rows = [[name for name in graph.nodes if depths[name] == row] for row in range(max(depths.values()) + 1)]
+    rows = [[name for name in children if depths[name] == row] for row in range(max(depths.values()) + 1)]
     widest = max(sum(len(name) + 3 for name in row) for row in rows)
     ax = axes(ax, (max(5.0, 0.075 * widest), 1.1 * len(rows)))
     places: dict[str, tuple[float, float]] = {}
@@ -34,7 +32,7 @@ def draw_graph(graph: TaskGraph, ax: Axes | None = None) -> Axes:
     for name, (x, y) in places.items():
         for caller in callers[name]:
             ax.plot([places[caller][0], x], [places[caller][1], y], color="0.6", linewidth=0.7)
-        face, ink = (PALETTE[0], "white") if name in graph.subtasks else ("0.9", "black")
+        face, ink = (PALETTE[0], "white") if children[name] else ("0.9", "black")
         box = {"boxstyle": "round", "facecolor": face, "edgecolor": "none"}
         ax.text(x, y, as_text(name), ha="center", va="center", fontsize=8, color=ink, bbox=box)
     ax.set(xlim=(0, 1), ylim=(0.7 - len(rows), 0.3))

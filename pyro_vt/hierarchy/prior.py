@@ -15,7 +15,7 @@ import numpy as np
 
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State, load_state
-from pyro_vt.hierarchy.tables import Key, TableName, Tables
+from pyro_vt.hierarchy.values import Key, TableName, Tables
 
 AGENT_KIND = "hierarchical agent"
 SWEEPS = 3

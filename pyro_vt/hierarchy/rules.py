@@ -7,25 +7,72 @@ When child ``a`` of subtask ``i`` returns in ``s'``, at time ``T`` after a state
     E(i, s, a) <-  discount ** T * (what follows i from s')
 """
 
+import statistics
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import ClassVar, Literal
 
 from pyro_vt.core.storage import State
-from pyro_vt.hierarchy.gains import Floor, Rate
 from pyro_vt.hierarchy.values import Node, Values
 
 GainFloor = float | Literal["auto", "none"]
 
+GAIN_WINDOW = 2_000
+FLOOR_STEPS = 100  # Between revisions of the floor.
+FORGETTING = 0.002  # How far the best gain seen falls towards the present one at each revision.
+PRIOR_STEPS = 100  # The number of steps that a gain taken from sources counts for.
+LEVEL_RATE = 0.02  # The weight of each of the root's decisions in its recent mean value.
+
 _COUNTERS = ("steps", "clock", "level", "episodic")
 
-GAIN_WINDOW = 2_000
 
-HEAD_START = 100
-"""The number of steps that a gain taken from sources counts for."""
+@dataclass(slots=True)
+class Gain:
+    """An estimate of the gain, the long-run reward per unit of time, in which old steps fade.
 
-LEVEL_RATE = 0.02
-"""The weight of each of the root's decisions in its recent mean value."""
+    Attributes:
+        keep: The weight that a step keeps for each later step.
+    """
+
+    keep: float
+    reward: float = 0.0
+    time: float = 0.0
+    value: float = 0.0
+
+    def add(self, reward: float, time: float, steps: int = 1) -> None:
+        """Count what some steps paid, and how long they took."""
+        keep = self.keep**steps
+        self.reward = keep * self.reward + reward
+        self.time = keep * self.time + time
+        self.value = self.reward / self.time
+
+
+@dataclass(slots=True)
+class Floor:
+    """The least gain that an update may use, worked out from the rewards seen.
+
+    If the gain sinks to the rate of aimless wandering, time costs nothing, every route ties, and the greedy
+    policy can circle for ever. So the floor lies halfway from that rate, taken as the median reward's, to the
+    best gain seen lately. That gain was really earned, which keeps the floor below the optimum. It starts at
+    zero, as the tables do. Where nothing beats the median reward there is no such trap, and no floor.
+
+    Attributes:
+        value: The floor, or None while there is none.
+        best: The best gain seen lately.
+    """
+
+    value: float | None = 0.0
+    best: float = 0.0
+    rewards: list[float] = field(default_factory=list)
+
+    def add(self, reward: float, gain: float, mean_duration: float) -> None:
+        """Note one step's reward, and the present estimates."""
+        self.rewards.append(reward)
+        if len(self.rewards) == FLOOR_STEPS:
+            wandering = statistics.median(self.rewards) / mean_duration
+            self.rewards.clear()
+            self.best = max(gain, self.best + FORGETTING * (gain - self.best))
+            self.value = (wandering + self.best) / 2 if self.best > wandering else None
 
 
 class Rule:
@@ -49,8 +96,8 @@ class Rule:
         self, values: Values, gamma: float, gain_window: float = GAIN_WINDOW, gain_floor: GainFloor = "auto"
     ) -> None:
         self.values, self.gamma, self.gain_floor = values, gamma, gain_floor
-        self.gain = Rate(1 - 1 / gain_window)
-        self.gains = {path: Rate(self.gain.keep) for path, node in values.nodes.items() if node.children}
+        self.gain = Gain(1 - 1 / gain_window)
+        self.gains = {path: Gain(self.gain.keep) for path, node in values.nodes.items() if node.children}
         self.floor = Floor()
         self.steps, self.clock, self.level, self.episodic = 0, 0.0, 0.0, False
         self.discount, self.step_cost = 1.0, 0.0
@@ -90,7 +137,7 @@ class Rule:
 
     def start_from(self, gain: float, gains: Mapping[str, float], mean_duration: float) -> None:
         """Begin at the gains that sources found: the global one, and each subtask's."""
-        time = HEAD_START * mean_duration
+        time = PRIOR_STEPS * mean_duration
         self.gain.add(gain * time, time)
         for path, own in gains.items():
             self.gains[path].add(own * time, time)
@@ -107,8 +154,8 @@ class Rule:
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
         vars(self).update({name: state[name] for name in _COUNTERS})
-        self.gain, self.floor = Rate(**state["gain"]), Floor(**state["floor"])
-        self.gains = {path: Rate(**gain) for path, gain in state["gains"].items()}
+        self.gain, self.floor = Gain(**state["gain"]), Floor(**state["floor"])
+        self.gains = {path: Gain(**gain) for path, gain in state["gains"].items()}
 
 
 class Discounted(Rule):

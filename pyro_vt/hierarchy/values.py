@@ -1,24 +1,130 @@
-"""The value of a call, as a sum over the tables of a task graph.
+"""The MAXQ value decomposition, and the sparse tables that hold its parts.
 
 For subtask ``i``, its child ``a`` and state ``s`` (Ghavamzadeh & Mahadevan, 2007)::
 
     Q(i, s, a) = V(a, s) + C(i, s, a) + E(i, s, a)
     V(i, s)    = V(b, s) + C(i, s, b)    for the child b with the greatest Q
 
-``V`` is earned inside the child, ``C`` during the rest of ``i``, and ``E`` after ``i`` ends.
-A pseudo-reward is paid into ``E``, which sways the choice of ``b`` and is no part of ``V``.
+``V`` is earned inside the child, the completion value ``C`` during the rest of ``i``, and the exit value
+``E`` after ``i`` ends. A pseudo-reward is paid into ``E``, which sways the choice of ``b`` and is no part
+of ``V``.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple, Self
 
-from pyro_vt.hierarchy.graph import TaskGraph
-from pyro_vt.hierarchy.nodes import Action, State, Subtask
-from pyro_vt.hierarchy.tables import ZERO, Key, TableName, Tables
+import numpy as np
+
+from pyro_vt.hierarchy.graph import Action, State, Subtask, TaskGraph
 
 Lookahead = bool | Literal["auto"]
+Key = tuple[int, ...]
+ZERO = 0
+"""An entry that belongs to no table and is always zero."""
+
+_COLUMNS = ("values", "variances", "counts", "stays")
+
+
+class TableName(NamedTuple):
+    """Which part of whose value a table holds.
+
+    Attributes:
+        part: ``"V"`` for what an action itself earns, ``"C"`` for what its caller earns afterwards, or
+            ``"E"`` for what is earned once the caller has ended.
+        caller: The calling subtask; empty for ``"V"``, which callers share.
+        child: The action or subtask called.
+    """
+
+    part: str
+    caller: str
+    child: str
+
+
+class Tables:
+    """All the tables of a task graph. An entry is a position in flat lists, given out on first use.
+
+    Args:
+        alpha: The step size.
+
+    Attributes:
+        entries: For each table, the entry of each key.
+        values: The estimate in each entry.
+        counts: How often each entry has been updated.
+        stays: For a ``C`` entry, how many of those times its child left the caller's variables unchanged.
+        variances: Each entry's posterior variance, zero without a prior. An update is a Kalman step of
+            size `alpha`, and so leaves ``1 - alpha`` of it.
+        total: The sum of `values`.
+        new_variances: The variance that each table's new entries start with; zero by default.
+    """
+
+    def __init__(self, alpha: float) -> None:
+        self.alpha = alpha
+        self.entries: dict[TableName, dict[Key, int]] = {}
+        self.values, self.variances = [0.0], [0.0]
+        self.counts, self.stays = [0], [0]
+        self.total = 0.0
+        self.new_variances: dict[TableName, float] = {}
+
+    def __len__(self) -> int:
+        return len(self.values) - 1
+
+    def find(self, table: TableName, key: Key) -> int:
+        """Return an entry, or `ZERO` if it was never used."""
+        return self.entries.get(table, {}).get(key, ZERO)
+
+    def entry(self, table: TableName, key: Key) -> int:
+        """Return an entry, adding it if it is new."""
+        return self.find(table, key) or self.add(table, key, variance=self.new_variances.get(table, 0.0))
+
+    def add(
+        self, table: TableName, key: Key, value: float = 0.0, variance: float = 0.0, count: int = 0
+    ) -> int:
+        """Add an entry, and return it."""
+        entry = self.entries.setdefault(table, {})[key] = len(self.values)
+        self.values.append(value)
+        self.variances.append(variance)
+        self.counts.append(count)
+        self.stays.append(0)
+        self.total += value
+        return entry
+
+    def update(self, entry: int, target: float) -> None:
+        """Move an entry towards a target."""
+        self.counts[entry] += 1
+        self.variances[entry] *= 1 - self.alpha
+        change = self.alpha * (target - self.values[entry])
+        self.values[entry] += change
+        self.total += change
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return each table's keys and entries, and the columns."""
+        tables = [
+            {
+                "name": list(name),
+                "keys": np.array(list(rows), np.int64),
+                "entries": np.array([*rows.values()]),
+            }
+            for name, rows in self.entries.items()
+        ]
+        columns = {name: np.array(getattr(self, name)) for name in _COLUMNS}
+        new = [[list(name), variance] for name, variance in self.new_variances.items()]
+        return {"tables": tables, "alpha": self.alpha, "total": self.total, "new_variances": new, **columns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore `state_dict`, but for the step size."""
+        self.entries = {
+            TableName(*table["name"]): dict(
+                zip(map(tuple, table["keys"].tolist()), table["entries"].tolist(), strict=True)
+            )
+            for table in state["tables"]
+        }
+        self.total = state["total"]
+        self.new_variances = {TableName(*name): variance for name, variance in state["new_variances"]}
+        for name in _COLUMNS:
+            setattr(self, name, state[name].tolist())
 
 
 @dataclass(eq=False, slots=True)
@@ -55,46 +161,46 @@ class Situation:
     options: dict[Node, Options] = field(default_factory=dict)
 
 
-def unfold(graph: TaskGraph, lookahead: Lookahead) -> dict[str, Node]:
-    """Return a graph's nodes by path, root first.
+class Values:
+    """Reads the value of any call off the tables. Looking at a situation adds its entries to them.
 
-    With ``"auto"``, a subtask looks ahead if it sees all of its caller's variables. Otherwise its ``E`` would
-    average the caller's values over states that it cannot tell apart, and that noise drowns its own ``C``.
+    Args:
+        graph: The task graph.
+        tables: Its tables.
+        lookahead: Whether subtasks have exit values. With ``"auto"``, those that see all of their caller's
+            variables do. Another's ``E`` would average the caller's values over states that it cannot tell
+            apart, and that noise drowns its own ``C``.
+
+    Attributes:
+        nodes: The graph's nodes by path, root first.
     """
-    nodes: dict[str, Node] = {}
 
-    def visit(name: str, caller: Node | None) -> Node:
+    def __init__(self, graph: TaskGraph, tables: Tables, lookahead: Lookahead = False) -> None:
+        self.graph, self.tables, self._entry = graph, tables, tables.entry
+        self.nodes: dict[str, Node] = {}
+        self.root = self._unfold(graph.root.name, None, lookahead)
+
+    def _unfold(self, name: str, caller: Node | None, lookahead: Lookahead) -> Node:
+        graph = self.graph
         task, variables = graph.nodes[name], graph.variables_of(name)
         looks_ahead, path = False, name
         if caller is not None and isinstance(task, Subtask):
             sees_all = set(variables) >= set(graph.variables_of(caller.task.name))
             looks_ahead = sees_all if lookahead == "auto" else lookahead
             path = f"{caller.path} > {name}" if looks_ahead else name
-        if path not in nodes:
+        if path not in self.nodes:
             action = int(task.action) if isinstance(task, Action) else None
-            node = nodes[path] = Node(path, task, action, looks_ahead, graph.projection(variables))
+            node = self.nodes[path] = Node(path, task, action, looks_ahead, graph.projection(variables))
             for child in task.children if isinstance(task, Subtask) else ():
-                node.children[child] = visit(child, node), graph.projection(graph.variables_of(name, child))
-        return nodes[path]
+                key = graph.projection(graph.variables_of(name, child))
+                node.children[child] = self._unfold(child, node, lookahead), key
+        return self.nodes[path]
 
-    visit(graph.root.name, None)
-    return nodes
-
-
-class Values:
-    """Reads the value of any call off the tables.
-
-    Args:
-        graph: The task graph.
-        nodes: What `unfold` made of it.
-        tables: Its tables.
-        grow: Whether looking at a situation adds its entries to the tables.
-    """
-
-    def __init__(self, graph: TaskGraph, nodes: dict[str, Node], tables: Tables, grow: bool = True) -> None:
-        self.graph, self.nodes, self.tables = graph, nodes, tables
-        self.root = nodes[graph.root.name]
-        self._entry = tables.entry if grow else tables.find
+    def read_only(self) -> Self:
+        """Return a view of the same tables that adds no entries, and reads missing ones as `ZERO`."""
+        view = copy.copy(self)
+        view._entry = self.tables.find
+        return view
 
     def options(self, node: Node, here: Situation) -> Options:
         """Return the children that a subtask may call."""
@@ -135,12 +241,12 @@ class Values:
     def best(self, node: Node, here: Situation) -> tuple[float, float]:
         """Return ``V(i, s)``, and ``E(i, s, b)`` for the best child ``b``."""
         table = self.tables.values
-        top = inside = beyond = -math.inf
+        top = best = exit_value = -math.inf
         for child, (v, c, e) in (here.options.get(node) or self.choices(node, here)).items():
             value = (self.best(child, here)[0] if child.action is None else table[v]) + table[c]
             if value + table[e] > top:
-                top, inside, beyond = value + table[e], value, table[e]
-        return inside, beyond
+                top, best, exit_value = value + table[e], value, table[e]
+        return best, exit_value
 
     def q(self, node: Node, here: Situation) -> dict[Node, float]:
         """Return ``Q(i, s, a)`` for each admissible child ``a``."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from pyro_vt.envs import agv_track as track
+from pyro_vt.envs import agv
 from pyro_vt.envs.agv import AGV
 from pyro_vt.envs.agv_small import AGVSmall
 
@@ -13,7 +13,7 @@ from pyro_vt.envs.agv_small import AGVSmall
 def play(env, *names):
     """Take actions by name; a number is so many moves forward."""
     actions = [x for name in names for x in (["Forward"] * name if isinstance(name, int) else [name])]
-    return [env.step(track.ACTIONS.index(action)) for action in actions]
+    return [env.step(agv.ACTIONS.index(action)) for action in actions]
 
 
 @pytest.mark.parametrize("name", ["AGVSmall", "AGV"])
@@ -74,7 +74,7 @@ def test_a_machine_blocks_and_then_its_part_cannot_be_loaded():
     rounds = [play(env, "Load2", 6, "Left", 1, "Put2", 13) for _ in range(6)]
 
     assert [steps[0][1] for steps in rounds] == [20] * 5 + [-5]  # Two in each buffer, one in the machine.
-    assert rounds[-1][-1][0][[track.DROP_OFF + 1, track.PICK_UP + 1]].tolist() == [2, 2]
+    assert rounds[-1][-1][0][[agv.DROP_OFF + 1, agv.PICK_UP + 1]].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -87,5 +87,5 @@ def test_a_bad_plant_is_refused_by_name(bad):
 
 
 def test_every_location_is_drawn_in_a_place_of_its_own():
-    assert min(itertools.starmap(np.hypot, np.diff(sorted(track.POINTS), axis=0))) >= 1
-    assert len(track.POINTS) == track.LOCATIONS
+    assert min(itertools.starmap(np.hypot, np.diff(sorted(agv.POINTS), axis=0))) >= 1
+    assert len(agv.POINTS) == agv.LOCATIONS

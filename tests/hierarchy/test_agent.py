@@ -9,7 +9,7 @@ import pyro_vt as vt
 from pyro_vt.envs.agv import AGV
 from pyro_vt.envs.agv_small import AGVSmall
 from pyro_vt.hierarchy import Action, Subtask, TaskGraph
-from pyro_vt.hierarchy.agv_graphs import small_graph
+from pyro_vt.hierarchy.agv import small_graph
 from pyro_vt.hierarchy.executor import MOST_VISITS
 from pyro_vt.hierarchy.plots import draw_trace
 from pyro_vt.reproduce import reproduce

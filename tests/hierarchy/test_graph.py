@@ -5,8 +5,8 @@ from matplotlib.figure import Figure
 
 import pyro_vt as vt
 from pyro_vt.hierarchy import Action, Subtask, TaskGraph
-from pyro_vt.hierarchy.agv_graphs import large_graph, small_graph
-from pyro_vt.hierarchy.values import unfold
+from pyro_vt.hierarchy.agv import large_graph, small_graph
+from pyro_vt.hierarchy.values import Tables, Values
 
 GO = Action("Go", 0)
 SPACES = vt.Spaces(gym.spaces.Discrete(5), gym.spaces.Discrete(2))
@@ -67,7 +67,7 @@ def test_other_observations_ask_for_a_decoder(obs):
 
 def test_only_subtasks_that_see_their_callers_variables_look_ahead_unasked():
     def looking(graph, lookahead):
-        return [path for path, node in unfold(graph, lookahead).items() if node.looks_ahead]
+        return [path for path, node in Values(graph, Tables(1), lookahead).nodes.items() if node.looks_ahead]
 
     assert looking(small_graph(), "auto") == ["Root > GoToMachine", "Root > GoToDoor", "Root > GoToGoal"]
     assert looking(large_graph(), "auto") == []

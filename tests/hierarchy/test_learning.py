@@ -5,9 +5,9 @@ from hierarchy_toys import TAXI, trained
 
 from pyro_vt.envs.agv_small import AGVSmall
 from pyro_vt.hierarchy import Action, Subtask, TaskGraph
-from pyro_vt.hierarchy.agv_graphs import small_graph
+from pyro_vt.hierarchy.agv import small_graph
 from pyro_vt.hierarchy.exact import FiniteTask
-from pyro_vt.hierarchy.gains import BLOCK, Floor
+from pyro_vt.hierarchy.rules import FLOOR_STEPS, Floor
 
 BEST_CYCLE, NEAREST_CYCLE = (20 - 17) / 18, (20 + 1 - 28) / 30
 
@@ -56,7 +56,7 @@ def test_har_is_stable_at_a_large_step_size_and_any_scale_of_reward():
 def test_the_floor_lies_between_wandering_and_the_gain_and_goes_where_nothing_beats_wandering():
     def settled(gain):
         floor = Floor()
-        for step in range(3_000 * BLOCK):
+        for step in range(3_000 * FLOOR_STEPS):
             floor.add(-10.0 if step % 10 else 5.0, gain, 10.0)
         return floor.value
 

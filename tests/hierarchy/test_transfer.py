@@ -6,7 +6,7 @@ import pyro_vt as vt
 from pyro_vt.envs.agv_small import AGVSmall
 from pyro_vt.hierarchy.exact import FiniteTask
 from pyro_vt.hierarchy.prior import pooled
-from pyro_vt.hierarchy.tables import TableName, Tables
+from pyro_vt.hierarchy.values import TableName, Tables
 
 LEFT, RIGHT = TableName("C", "Go", "Left"), TableName("C", "Go", "Right")
 
