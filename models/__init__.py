@@ -20,12 +20,13 @@ from .kinds import rebuild
 from .layout import Layout
 from .modules import MissingModuleError, ModuleQ
 from .priors import WeightMixture, gaussian_prior, mixture_prior
-from .qfunctions import ACTIVATIONS, MLP, Layers, Linear, QFunction
+from .qfunctions import ACTIVATIONS, MLP, Bounded, Layers, Linear, QFunction
 
 __all__ = [
     "ACTIVATIONS",
     "MLP",
     "Batch",
+    "Bounded",
     "ConvNet",
     "CorrectedQ",
     "Criterion",

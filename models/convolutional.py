@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .features import Features
 from .looped import Looped
 from .qfunctions import MLP
 
@@ -28,6 +29,7 @@ class Image:
         channels_last: Whether it is laid out as ``(height, width, channels)``.
         divisor: What its pixels are divided by.
         features: How many features stand for it.
+        frames: With `channels_last`, the length of a leading axis of frames that share its channels.
     """
 
     start: int
@@ -37,6 +39,7 @@ class Image:
     channels_last: bool
     divisor: float
     features: int
+    frames: int = 1
 
     @property
     def stop(self) -> int:
@@ -56,16 +59,21 @@ class Image:
         """Cut ``(n, channels, height, width)`` out of ``(n, inputs)``."""
         flat = obs[:, self.start : self.stop] / self.divisor
         if self.channels_last:
-            return flat.unflatten(1, (self.height, self.width, self.channels)).permute(0, 3, 1, 2)
+            frames = flat.unflatten(1, (self.frames, self.height, self.width, self.channels // self.frames))
+            return frames.movedim(-1, 2).flatten(1, 2)
         return flat.unflatten(1, (self.channels, self.height, self.width))
 
 
 @dataclass(frozen=True)
 class ConvNet(Looped):
-    """Replaces each image by its features, leaves the other inputs in place, and applies `head`."""
+    """Replaces each image by its features, leaves the other inputs in place, and applies `head`.
+
+    Any `scaling` comes before all that.
+    """
 
     images: tuple[Image, ...]
     head: MLP
+    scaling: Features | None = None
 
     @property
     def actions(self) -> int:  # type: ignore[override]
@@ -82,6 +90,7 @@ class ConvNet(Looped):
 
     def _single(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
         arrays, pieces, done = iter(self._arrays(weights)), [], 0
+        obs = obs if self.scaling is None else self.scaling(obs)
         for image in self.images:
             x = image.pixels(obs)
             for _, _, stride in CONVOLUTIONS:
@@ -92,9 +101,11 @@ class ConvNet(Looped):
         return self.head.forward(weights[-self.head.size :], torch.cat([*pieces, obs[:, done:]], -1))
 
     def spec(self) -> dict[str, Any]:
-        return {"kind": "ConvNet", "images": list(map(asdict, self.images)), "head": self.head.spec()}
+        spec = {"kind": "ConvNet", "images": list(map(asdict, self.images)), "head": self.head.spec()}
+        return spec if self.scaling is None else spec | {"scaling": self.scaling.spec()}
 
     @staticmethod
     def from_spec(spec: Mapping[str, Any]) -> "ConvNet":
         """Rebuild an architecture from its description."""
-        return ConvNet(tuple(Image(**image) for image in spec["images"]), MLP.from_spec(spec["head"]))
+        scaling = Features.from_spec(spec["scaling"]) if "scaling" in spec else None
+        return ConvNet(tuple(Image(**x) for x in spec["images"]), MLP.from_spec(spec["head"]), scaling)

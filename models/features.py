@@ -11,6 +11,21 @@ from torch import Tensor
 MOST_FEATURES = 1_000_000
 
 
+class Constants:
+    """Fixed numbers as tensors, which are made once for each type and device."""
+
+    def __init__(self, *arrays: Any) -> None:
+        self._arrays = arrays
+        self._made: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+
+    def like(self, other: Tensor) -> list[Tensor]:
+        """Return them with the type and device of `other`."""
+        if (key := (other.dtype, other.device)) not in self._made:
+            with torch.inference_mode(False):
+                self._made[key] = [torch.tensor(x, dtype=key[0], device=key[1]) for x in self._arrays]
+        return self._made[key]
+
+
 @dataclass(frozen=True)
 class Features:
     """The identity on `inputs` numbers, and the base of the other maps."""
@@ -31,16 +46,8 @@ class Features:
         return []
 
     @cached_property
-    def _tensors(self) -> dict[tuple[torch.dtype, torch.device], list[Tensor]]:
-        return {}
-
-    def _constants(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-        """Return `_numbers` as tensors, which are made once for each type and device."""
-        if (dtype, device) not in self._tensors:
-            with torch.inference_mode(False):
-                made = [torch.tensor(x, dtype=dtype, device=device) for x in self._numbers()]
-            self._tensors[dtype, device] = made
-        return self._tensors[dtype, device]
+    def _constants(self) -> Constants:
+        return Constants(*self._numbers())
 
     def spec(self) -> dict[str, Any]:
         """Describe the map in JSON values, for `from_spec`."""
@@ -58,19 +65,22 @@ class Features:
 
 @dataclass(frozen=True)
 class Standardised(Features):
-    """``(obs - centre) / scale``, clipped to ``[-clip, clip]`` if `clip` is given."""
+    """``(obs - centre) / scale``, clipped to ``[-clip, clip]`` if one bound, or one for each, is given."""
 
     centre: tuple[float, ...]
     scale: tuple[float, ...]
-    clip: float | None = None
+    clip: float | tuple[float, ...] | None = None
 
     def __call__(self, obs: Tensor) -> Tensor:
-        centre, scale = self._constants(obs.dtype, obs.device)
+        centre, scale, *bounds = self._constants.like(obs)
         features = (obs - centre) / scale
-        return features if self.clip is None else features.clamp(-self.clip, self.clip)
+        return features.clamp(*bounds) if bounds else features
 
     def _numbers(self) -> list[Any]:
-        return [self.centre, self.scale]
+        if self.clip is None:
+            return [self.centre, self.scale]
+        bounds = self.clip if isinstance(self.clip, tuple) else (self.clip,)
+        return [self.centre, self.scale, [-bound for bound in bounds], bounds]
 
 
 @dataclass(frozen=True)
@@ -103,7 +113,7 @@ class RadialGrid(Features):
 
     def __call__(self, obs: Tensor) -> Tensor:
         # The bumps factorise over axes. Keeping n last lets every operation run along it.
-        corner, spacing, centres = self._constants(obs.dtype, obs.device)
+        corner, spacing, centres = self._constants.like(obs)
         position = ((obs.mT.contiguous() - corner) / spacing).unsqueeze(-2)
         bumps = ((position - centres).square() * (-0.5 / self.width**2)).softmax(-2)
         bumps = torch.threshold(bumps, 1e-9, 0.0)  # Their products would be denormal, and slow.

@@ -9,12 +9,15 @@ from .convolutional import ConvNet
 from .corrected import CorrectedQ
 from .ensemble import Ensemble
 from .modules import ModuleQ
-from .qfunctions import MLP, QFunction
+from .qfunctions import MLP, Bounded, QFunction
 
 KINDS: dict[str, Callable[[Mapping[str, Any], Sequence[nn.Module]], QFunction]] = {
     "MLP": lambda spec, _: MLP.from_spec(spec),
     "ConvNet": lambda spec, _: ConvNet.from_spec(spec),
     "Corrected": lambda spec, modules: CorrectedQ.from_spec(spec, rebuild(spec["sources"], modules)),
+    "Bounded": lambda spec, modules: Bounded(
+        rebuild(spec["inner"], modules), tuple(spec["low"]), tuple(spec["high"]), spec["squash"], spec["clip"]
+    ),
     "Module": ModuleQ.from_spec,
     "Ensemble": lambda spec, modules: Ensemble(
         tuple(rebuild(member, modules) for member in spec["members"]), spec["combine"]

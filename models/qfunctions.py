@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .features import Features
+from .features import Constants, Features
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
@@ -91,8 +91,14 @@ class MLP(QFunction):
         return blocks
 
     def __call__(self, weights: Tensor, obs: Tensor) -> Tensor:
-        values = self._evaluate(weights, obs)[-1]
-        return _draws_first(values, weights, obs)
+        if weights.dim() > 1:
+            return _draws_first(self._evaluate(weights, obs)[-1], weights, obs)
+        # One network is what a source is asked at every step, where the batched route costs twice as much.
+        x, pieces = self.features(obs), iter(weights.split_with_sizes(self._lengths))
+        for layer, units in enumerate((*self.hidden, self.actions)):
+            x = ACTIVATIONS[self.activation](x) if layer else x
+            x = functional.linear(x, next(pieces).view(units, -1), next(pieces) if self.bias else None)
+        return x
 
     def forward(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
         *_, last, values = self._evaluate(weights, obs)
@@ -171,3 +177,49 @@ def _draws_first(x: Tensor, weights: Tensor, obs: Tensor) -> Tensor:
 def Linear(features: Features, actions: int) -> MLP:
     """Make a linear Q-function: one weight per action and feature, and no bias."""
     return MLP(features, (), actions, bias=False)
+
+
+@dataclass(frozen=True)
+class Bounded(QFunction):
+    """A policy over a box of actions: another network, whose outputs are kept from `low` to `high`.
+
+    Attributes:
+        squash: Whether tanh maps them there. Otherwise they are clipped.
+        clip: A bound on them before tanh.
+    """
+
+    inner: QFunction
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    squash: bool
+    clip: float | None = None
+
+    @property
+    def actions(self) -> int:  # type: ignore[override]
+        return self.inner.actions
+
+    @property
+    def blocks(self) -> dict[str, tuple[int, ...]]:
+        return self.inner.blocks
+
+    @cached_property
+    def _constants(self) -> Constants:
+        return Constants(self.low, self.high)
+
+    def _bound(self, outputs: Tensor) -> Tensor:
+        low, high = self._constants.like(outputs)
+        if not self.squash:
+            return outputs.clamp(low, high)
+        outputs = outputs if self.clip is None else outputs.clamp(-self.clip, self.clip)
+        return torch.lerp(low, high, (2 * outputs).sigmoid())  # This is (1 + tanh) / 2.
+
+    def __call__(self, weights: Tensor, obs: Tensor) -> Tensor:
+        return self._bound(self.inner(weights, obs))
+
+    def forward(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, features = self.inner.forward(weights, obs)
+        return self._bound(outputs), features
+
+    def spec(self) -> dict[str, Any]:
+        limits = {"low": list(self.low), "high": list(self.high), "squash": self.squash, "clip": self.clip}
+        return {"kind": "Bounded", "inner": self.inner.spec(), **limits}

@@ -21,7 +21,7 @@ from pyro_vt.core.storage import PathLike, State, load_state, reading, save_stat
 from pyro_vt.models import MissingModuleError, QFunction, rebuild
 from pyro_vt.sources.arguments import Modules, chosen_names, module_list
 from pyro_vt.sources.modules import from_modules
-from pyro_vt.sources.sb3.read import from_sb3
+from pyro_vt.sources.sb3 import from_sb3
 from pyro_vt.sources.training import train
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Sources:
         env: gym.Env[Any, Any] | Spaces | None = None,
         **options: Any,
     ) -> "Sources":
-        """Read Stable-Baselines3 archives; see `pyro_vt.sources.sb3.read.from_sb3` for the options."""
+        """Read Stable-Baselines3 archives; see `pyro_vt.sources.sb3.from_sb3` for the options."""
         with torch_defaults():
             return cls._gathered(*from_sb3(paths, env, **options))
 

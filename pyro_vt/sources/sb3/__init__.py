@@ -1,1 +1,0 @@
-"""Sources from Stable-Baselines3 DQN archives, read without that package and without running their code."""
