@@ -4,13 +4,8 @@ Each Gaussian family becomes an equally weighted mixture with ``components=C``.
 """
 
 from .base import SITE, Generators, Guide
-from .bound import mixture_kl_bound
-from .cholesky import CholeskyGuide
-from .diagonal import DiagonalGuide
-from .divergence import Moments
-from .gaussian import GaussianGuide
-from .low_rank import LowRankGuide
-from .prior import GaussianParts, centre_and_spread
+from .divergence import GaussianParts, Moments, centre_and_spread, mixture_kl_bound
+from .gaussian import CholeskyGuide, DiagonalGuide, GaussianGuide, LowRankGuide
 from .triangle import Triangle, bounded
 from .trust import TrustGuide
 

@@ -3,7 +3,7 @@
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -48,8 +48,8 @@ class Guide(nn.Module, ABC):
         """Trace the model and create the parameters, unless that has been done."""
         if self._ready:
             return
-        with poutine.block(), torch.random.fork_rng(), torch.no_grad():
-            torch.manual_seed(0)
+        with poutine.block(), torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
             trace = poutine.trace(self._model[0]).get_trace(*args, **kwargs)
             latent = [n for n in trace.stochastic_nodes if not site_is_subsample(trace.nodes[n])]
             if latent != [SITE] or len(trace.nodes[SITE]["fn"].event_shape) != 1:
@@ -87,6 +87,10 @@ class Guide(nn.Module, ABC):
         for name, parameter in self.own_parameters.items():
             if parameter.requires_grad:
                 pyro.param(param_with_module_name(self.name, name), parameter)
+
+    def backward_only(self) -> AbstractContextManager[None]:
+        """Return a context whose results will be differentiated once, by ``.backward()``, which is faster."""
+        return nullcontext()
 
     @property
     def own_parameters(self) -> Mapping[str, Any]:
@@ -137,17 +141,16 @@ class Guide(nn.Module, ABC):
         """Draw independent weights without gradients, shape ``(count, *runs, size)``."""
 
     @abstractmethod
-    def draw(self, particles: int, *, fused: bool = False) -> tuple[Tensor, Tensor]:
+    def draw(self, particles: int) -> tuple[Tensor, Tensor]:
         """Draw weights for estimating an expectation and its gradient.
 
         Args:
             particles: Draws from each component.
-            fused: Allows gradients to be kept in a form that only ``.backward()`` fills in.
 
         Returns:
             Weights ``(draws, *runs, size)``, and shares ``(draws, *runs)`` that sum to one over draws.
         """
 
     @abstractmethod
-    def kl(self, prior: Distribution, *, tighten: int = 0, fused: bool = False) -> Tensor:
+    def kl(self, prior: Distribution, *, tighten: int = 0) -> Tensor:
         """Bound ``KL(guide || prior)`` from above, shape ``runs``. It is exact for two Gaussians."""

@@ -5,6 +5,8 @@ squared norms. The gradient through the first two has the rank of the draws and 
 through the third it rescales each row. So a step is one scaling and one thin product, in place.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -20,13 +22,14 @@ Panels = list[tuple[int, int, Tensor]]
 class Triangle(nn.Parameter):
     """A batch of strictly lower-triangular matrices, stored as panels of rows cut off at the diagonal.
 
-    `spread` and `summarise` return leaves. After ``.backward()``, their gradients are this
+    While `deferring`, `spread` and `summarise` return leaves. After ``.backward()``, their gradients are this
     parameter's gradient in parts: `descend` applies them, and reading ``.grad`` assembles them,
     so any stock optimiser still works.
     """
 
     count: int
     width: int
+    _deferring = False
     _cut: Panels
     _spreads: list[tuple[Tensor, Tensor]]
     _summaries: list[tuple[Tensor, Tensor | None, Tensor | None]]
@@ -85,8 +88,19 @@ class Triangle(nn.Parameter):
             panel.mul_(rows[:, start:stop])
         return storage
 
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Keep the gradient of what is computed here in parts. Elsewhere it takes plain autograd."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
     def spread(self, noise: Tensor) -> Tensor:
         """Compute ``noise @ L.mT`` for `noise` of shape ``(count, draws, width)``."""
+        if torch.is_grad_enabled() and not self._deferring:
+            return noise @ self.dense().mT
         with torch.inference_mode():
             pieces = [torch.bmm(noise.narrow(2, 0, stop), panel.mT) for _, stop, panel in self._own_panels()]
         product = torch.cat(pieces, dim=-1)
@@ -96,6 +110,9 @@ class Triangle(nn.Parameter):
 
     def summarise(self, directions: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Compute the rows' squared norms ``(count, width)``, and ``directions @ L`` if given any."""
+        if torch.is_grad_enabled() and not self._deferring:
+            dense = self.dense()
+            return dense.square().sum(-1), None if directions is None else directions @ dense
         norms = []
         product = None if directions is None else torch.zeros_like(directions)
         for start, stop, panel in self._own_panels():

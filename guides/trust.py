@@ -1,6 +1,8 @@
 """A mixture with one component for each way to trust the sources, and a Gaussian correction in each."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyro.distributions as dist
@@ -48,6 +50,7 @@ class TrustGuide(Guide):
         self, model: Any, *args: Any, bases: int, actions: int, generators: Generators = None
     ) -> None:
         self.bases, self.actions = bases, actions
+        self._fitted_only = False
         self._fitted_draw: list[Tensor] = []
         super().__init__(model, *args, generators=generators)
 
@@ -102,9 +105,17 @@ class TrustGuide(Guide):
     def sample(self, count: int, generators: Generators = None) -> Tensor:
         return self._draw(count, generators or self.generators)
 
-    def draw(self, particles: int, *, fused: bool = False) -> tuple[Tensor, Tensor]:
-        """Draw weights; if `fused`, only the `fitted` component's mean, all that a closed-form step needs."""
-        if fused:
+    @contextmanager
+    def backward_only(self) -> Iterator[None]:
+        self._fitted_only = True
+        try:
+            yield
+        finally:
+            self._fitted_only = False
+
+    def draw(self, particles: int) -> tuple[Tensor, Tensor]:
+        """Draw weights; for a closed-form step, only the `fitted` component's mean."""
+        if self._fitted_only:
             weights = self.means(self.fitted.unsqueeze(-1)).view(1, *self.batch_shape, self.size)
             self._fitted_draw[:] = [] if weights.requires_grad else [weights]
         else:
@@ -112,12 +123,12 @@ class TrustGuide(Guide):
         return weights, weights.new_full(weights.shape[:-1], 1 / len(weights))
 
     def is_fitted_draw(self, weights: Tensor) -> bool:
-        """Say whether `weights` is the very tensor that the last fused `draw` gave."""
+        """Say whether `weights` is the very tensor that the last such `draw` gave."""
         return any(draw is weights for draw in self._fitted_draw)
 
-    def kl(self, prior: Distribution, *, tighten: int = 0, fused: bool = False) -> Tensor:
-        """Pair each component with the prior's own; if `fused`, give only the `fitted` component's term."""
-        chosen = self.fitted.unsqueeze(-1) if fused else None
+    def kl(self, prior: Distribution, *, tighten: int = 0) -> Tensor:
+        """Pair each component with the prior's own; for a closed-form step, only the `fitted` one."""
+        chosen = self.fitted.unsqueeze(-1) if self._fitted_only else None
         means = self.means(chosen)
         narrowing = (self.trace - (self.size - self.bases) - self.log_det).unsqueeze(-1)
         moved = (means[..., self.bases :] / self.spread.view(-1, 1, 1)).square().sum(-1)

@@ -34,7 +34,8 @@ class GibbsModel:
     """``weights ~ prior``, tilted by ``exp(-(N / lam) * mean squared mellow TD error)``.
 
     This is equation 1 of Tirinzoni et al. (2018). A batch with a ``runs`` axis puts the sites
-    ``"weights"`` and ``"td"`` in a plate of that name.
+    ``"weights"`` and ``"td"`` in a plate of that name. Under `pyro.infer.Predictive` there is also ``"q"``,
+    the values of every action at the batch's observations.
 
     Attributes:
         q: The architecture.
@@ -65,6 +66,8 @@ class GibbsModel:
                 pyro.sample("weights", self.prior) if isinstance(self.prior, Distribution) else self.prior()
             )
             self.score(weights, batch)
+            if pyro.poutine.get_mask() is False:  # As under `Predictive`. Training would only pay for it.
+                pyro.deterministic("q", self.q(weights, batch.obs), event_dim=2)
         return weights
 
     def runs_of(self, batch: Batch) -> torch.Size:

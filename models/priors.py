@@ -19,6 +19,22 @@ class WeightMixture(dist.MixtureSameFamily):
             return self
         return super().expand(batch_shape, _instance)
 
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """Draw from the chosen component alone where that is diagonal. Torch draws from every one."""
+        normal = getattr(self.component_distribution, "base_dist", None)
+        if not isinstance(normal, torch.distributions.Normal):
+            return super().sample(sample_shape)
+        shape = (*sample_shape, *self.batch_shape)
+        chosen = (
+            self.mixture_distribution.expand(shape)
+            .sample()[..., None, None]
+            .expand(*shape, 1, *self.event_shape)
+        )
+        loc, scale = (
+            x.detach().expand(*shape, -1, -1).gather(-2, chosen) for x in (normal.loc, normal.scale)
+        )
+        return torch.addcmul(loc, scale, torch.randn_like(loc)).squeeze(-2)
+
 
 def gaussian_prior(sources: Tensor, *, jitter: float) -> dist.LowRankMultivariateNormal:
     """Fit one Gaussian to the sources by maximum likelihood, adding `jitter` to each variance.

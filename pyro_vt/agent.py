@@ -7,14 +7,13 @@ import gymnasium as gym
 from torch import nn
 
 from pyro_vt.algorithms.methods import METHODS, default_method
-from pyro_vt.algorithms.posterior import PosteriorLearner
 from pyro_vt.algorithms.q_learner import QLearner, QValues
+from pyro_vt.analysis.belief import Belief, PosteriorLearner
 from pyro_vt.core import display
 from pyro_vt.core.agent import BaseAgent
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import PathLike
-from pyro_vt.models import Batch, GibbsModel
 from pyro_vt.sources.sets import Sources
 
 if TYPE_CHECKING:
@@ -108,12 +107,12 @@ class Agent(BaseAgent):
         Args:
             obs: Observations at which to give ``q``. By default eight from the replay.
             draws: By default 1,000, or fewer for a large network.
-            transitions: How many of the replay's get a ``td_residual``.
+            transitions: How many of the replay's enter ``td``, on which `plot_ppc` and `loo` run.
         """
-        from pyro_vt.analysis.containers import to_arviz
+        from pyro_vt.analysis.inference_data import to_arviz
 
         with self._asking():
-            return to_arviz(self, obs, draws, transitions)
+            return to_arviz(self, Belief(self.posterior), obs, draws, transitions)
 
     def diagnose(self, *, khat: bool | None = None) -> "Diagnosis":
         """Say in plain words what the agent believes, and how far to credit it.
@@ -124,7 +123,7 @@ class Agent(BaseAgent):
         from pyro_vt.analysis.diagnosis import diagnose
 
         with self._asking():
-            return diagnose(self.posterior, self.trust(), khat)
+            return diagnose(self._q_learner, {} if self.learner.trust() is None else self.trust(), khat)
 
     def nuts(
         self,
@@ -148,10 +147,10 @@ class Agent(BaseAgent):
             progress: Show Pyro's progress bar.
             **options: For `pyro.infer.NUTS`, such as ``full_mass`` or ``max_tree_depth``.
         """
-        from pyro_vt.analysis.nuts import nuts
+        from pyro_vt.analysis.inference_data import nuts
 
         with self._asking():
-            return nuts(self, obs, draws, warmup, chains, progress, **options)
+            return nuts(self, Belief(self.posterior), obs, draws, warmup, chains, progress, **options)
 
     @property
     def posterior(self) -> PosteriorLearner:
@@ -161,21 +160,21 @@ class Agent(BaseAgent):
         return self.learner
 
     @property
-    def model(self) -> GibbsModel:
-        """The Pyro model, called with a batch from `sample_batch`."""
-        return self.posterior.model
+    def model(self) -> Any:
+        """The Pyro model, with any edit, called with a batch from `sample_batch`."""
+        return self.posterior.inference.model
 
     @property
     def guide(self) -> Any:
         """The Pyro guide."""
-        return self.posterior.guide
+        return self.posterior.inference.guide
 
     @property
     def optim(self) -> Any:
         """The Pyro optimiser."""
-        return self.posterior.optim
+        return self.posterior.inference.optim
 
-    def sample_batch(self) -> Batch:
+    def sample_batch(self) -> Any:
         """Draw transitions from the replay, as each update does."""
         return self.posterior.sample_batch()
 
@@ -190,7 +189,7 @@ class Agent(BaseAgent):
         rows = super()._facts()
         if isinstance(self.learner, PosteriorLearner):
             name = display.short(getattr(self.guide, "inner", self.guide)).partition("(")[0]
-            rows["Posterior"] = f"{name} over {self.model.q.size:,} weights"
+            rows["Posterior"] = f"{name} over {self.learner.inference.sites.size:,} weights"
             rows["Most trusted"] = ", ".join(f"{x} ({share:.0%})" for x, share in [*self.trust().items()][:3])
         return rows
 

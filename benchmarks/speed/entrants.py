@@ -13,10 +13,11 @@ from stable_baselines3 import DQN as Rival
 from timing import Entrant, Work
 
 import pyro_vt as vt
-from pyro_vt.algorithms.variational import LARGEST_CHOLESKY
+from pyro_vt.algorithms.inference import LARGEST_CHOLESKY
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.loop import Loop
 from pyro_vt.core.method import Method
+from pyro_vt.core.runtime import Scope
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.source import Source
 from pyro_vt.experiments.experiment import METHODS
@@ -99,7 +100,7 @@ def stock_pyro(task: Task, method: str = "1-mgvt", *, closed_form: bool = False,
         svi, batch = SVI(learner.model, guide, pyro.optim.Adam({"lr": 1e-3}), elbo), learner.sample_batch()
 
         def update(count: int) -> None:
-            with learner.scope(), first_order() if closed_form else nullcontext():
+            with Scope()(), first_order() if closed_form else nullcontext():
                 for _ in range(count):
                     svi.step(batch)
 

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -13,7 +14,8 @@ from pyro_vt.core.replay import Replay
 from pyro_vt.core.runtime import TorchLearner
 from pyro_vt.core.settings import Settings, whole
 from pyro_vt.core.source import Source
-from pyro_vt.core.spaces import Array
+from pyro_vt.core.spaces import Array, Spaces
+from pyro_vt.models import MLP, Features, RadialGrid, Standardised
 
 ROWS_AT_ONCE = 2048
 """Observations evaluated together, which bounds the memory of a large query."""
@@ -26,6 +28,33 @@ def sources_of(setup: Setup, run: int) -> Any:
     if setup.sources[run] is None:
         raise ValueError('This method transfers from sources. Pass some, or use method="ddqn".')
     return setup.sources[run]
+
+
+def new_network(
+    spaces: Spaces, hidden: tuple[int, ...] | None, grid: int | None = None, *, scale_inputs: bool = True
+) -> MLP:
+    """Build an architecture with one output for each action.
+
+    Args:
+        spaces: The environment's spaces.
+        hidden: Widths of the hidden layers: empty for a linear function, None for two of 64.
+        grid: Put this many radial features along each axis of a bounded observation.
+        scale_inputs: Otherwise, map bounded observations to [-1, 1].
+    """
+    bounded = (spaces.high > spaces.low) & (np.maximum(-spaces.low, spaces.high) < 1e6)
+    low, high = np.where(bounded, spaces.low, -1.0), np.where(bounded, spaces.high, 1.0)
+    features = Features(spaces.inputs)
+    if grid is not None:
+        if not bounded.all():
+            raise ValueError(
+                f"grid needs finite bounds on every observation, got {spaces.observation_space}."
+            )
+        features = RadialGrid(spaces.inputs, tuple(low.tolist()), tuple(high.tolist()), grid)
+    elif scale_inputs and spaces.inputs == spaces.size:  # One-hot inputs are best left sparse.
+        centre, scale = (high + low) / 2, (high - low) / 2
+        features = Standardised(spaces.inputs, tuple(centre.tolist()), tuple(scale.tolist()))
+    hidden = (64, 64) if hidden is None else hidden
+    return MLP(features, hidden, spaces.actions, bias=bool(hidden) or grid is None)
 
 
 class QSettings(Settings):

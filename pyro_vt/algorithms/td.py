@@ -8,9 +8,8 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from pyro_vt.algorithms.adam import Adam
-from pyro_vt.algorithms.network import new_network
-from pyro_vt.algorithms.q_learner import MOST_FIT_UPDATES, QLearner, QSettings, sources_of
+from pyro_vt.algorithms.optim import Adam
+from pyro_vt.algorithms.q_learner import MOST_FIT_UPDATES, QLearner, QSettings, new_network, sources_of
 from pyro_vt.core.actions import NO_ACTION
 from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.runtime import TorchStreams

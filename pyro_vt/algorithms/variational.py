@@ -1,65 +1,57 @@
 """Variational transfer (Tirinzoni et al., 2018, algorithm 1): draw weights, act greedily, store, update."""
 
-import logging
-from contextlib import nullcontext
-from functools import cached_property
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.distributions import Distribution
 
-from pyro_vt.algorithms import guide_choice
-from pyro_vt.algorithms.alignment import require_related
-from pyro_vt.algorithms.blend import Blend
-from pyro_vt.algorithms.elbo import KLBoundELBO
-from pyro_vt.algorithms.foreign import ForeignGuide
+from pyro_vt.algorithms.inference import Blocks, Inference, InferenceSettings, custom_prior
 from pyro_vt.algorithms.optim import AdamSGD
-from pyro_vt.algorithms.particles import drawing_from
-from pyro_vt.algorithms.posterior import PosteriorLearner
-from pyro_vt.algorithms.q_learner import QSettings, sources_of
-from pyro_vt.algorithms.sampled import AdamOnEach, SampledELBO
-from pyro_vt.algorithms.user_prior import user_prior
+from pyro_vt.algorithms.q_learner import MOST_FIT_UPDATES, QLearner, QSettings, sources_of
 from pyro_vt.core.learner import Setup, Steps
-from pyro_vt.core.settings import import_object, require_known
-from pyro_vt.core.source import Source
+from pyro_vt.core.runtime import TorchStreams
+from pyro_vt.core.settings import require_known
+from pyro_vt.core.source import Source, common_architecture
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
-from pyro_vt.guides import GaussianParts
 from pyro_vt.models import (
+    MLP,
     Batch,
     Criterion,
     GibbsModel,
+    QFunction,
     gaussian_prior,
     has_closed_form,
     mixture_prior,
+    value_of,
 )
-
-LARGEST_CHOLESKY = 2_000
-"""Above this many weights the default guide is low-rank."""
 
 PRIORS = ("gaussian", "mixture")
 
-logger = logging.getLogger(__name__)
-_announced: WeakValueDictionary[int, Any] = WeakValueDictionary()
+LEAST_LIKENESS = 0.1
+"""The least correlation between matching units that counts."""
+
+STANDARD_ERRORS = 3.0
+"""How far that correlation must stand above what shuffled units give."""
+
+COPIES = 0.9
+"""A correlation that counts however few the units."""
 
 
-class VariationalSettings(QSettings):
+class VariationalSettings(InferenceSettings, QSettings):
     """Settings of ``gvt`` and ``C-mgvt``.
 
     Attributes:
         prior: ``"gaussian"`` fits one Gaussian to the sources; ``"mixture"`` puts one on each.
-            Or a distribution, Pyro code or its ``module:name``; see `pyro_vt.algorithms.user_prior`.
-        prior_options: Keywords for such code.
+            Or a distribution, Pyro code or its ``module:name``, which is given the sources' weights.
         bandwidth: Variance of each component of the mixture prior.
         jitter: Added to each variance of the Gaussian prior.
-        guide: ``"cholesky"``, ``"low-rank"``, ``"diagonal"``, a stock autoguide such as
-            ``"AutoNormal"``, or a factory or its ``module:name``. By default the first up to 2,000
-            weights and the second beyond, or the third if the prior has no closed form.
-        guide_options: Keywords for the guide, such as ``rank``.
-        anchor: Shift and rescale a guide from elsewhere so that it starts at the prior.
         components: Gaussians in the guide.
         tighten: Rounds spent tightening the mixture bound. With none, the guide starts at the mean
             of the sources and is drawn toward it. With some, each component keeps to one source.
@@ -68,20 +60,14 @@ class VariationalSettings(QSettings):
         psi: Share of the gradient that flows through the TD target.
         criterion: ``"discounted"``, or ``"average"`` for reward per unit of time.
         batch_size: Transitions in each update.
-        draws: Weight draws from each component in each update.
         split_batch: Give each draw its own share of the batch.
-        lr: Adam's step size on the means, and on every parameter where the ELBO is sampled.
         factor_lr: Step size on the covariance's factor.
         min_scale: Floor of the factor's diagonal.
     """
 
     prior: Any = "mixture"
-    prior_options: dict[str, Any] = Field(default_factory=dict)
     bandwidth: float = Field(1e-5, gt=0)
     jitter: float = Field(1e-4, gt=0)
-    guide: Any = None
-    guide_options: dict[str, Any] = Field(default_factory=dict)
-    anchor: bool = True
     components: int = Field(1, ge=1, le=1_000)
     tighten: int = Field(0, ge=0, le=1_000)
     lam: float = Field(1e-5, gt=0)
@@ -89,18 +75,17 @@ class VariationalSettings(QSettings):
     psi: float = Field(0.5, ge=0, le=1)
     criterion: Criterion = "discounted"
     batch_size: int = Field(50, ge=1, le=1_000_000)
-    draws: int = Field(10, ge=1, le=10_000)
     split_batch: bool = False
-    lr: float = Field(1e-3, gt=0)
     factor_lr: float = Field(1e-4, ge=0)
     min_scale: float = Field(1e-4, gt=0)
 
 
-class VariationalLearner(PosteriorLearner):
+class VariationalLearner(QLearner):
     """``gvt`` and ``C-mgvt``: a posterior over the weights of the sources' own architecture.
 
     Attributes:
-        sampled: Why the KL divergence is estimated by sampling; empty where it has a closed form.
+        model: The Gibbs model, before any edit. With one run, it and its batches have no ``runs`` axis.
+        inference: Its guide, and the steps that fit that.
     """
 
     settings_type = VariationalSettings
@@ -109,39 +94,40 @@ class VariationalLearner(PosteriorLearner):
 
     @classmethod
     def can_batch(cls, setup: Setup, settings: VariationalSettings) -> bool:
-        ours = settings.guide is None or guide_choice.is_ours(guide_choice.guide_factory(settings.guide))
         shapes = {(x.architecture, len(x)) for x in (sources_of(setup, run) for run in range(setup.runs))}
-        return ours and settings.prior in PRIORS and len(shapes) == 1
+        return Inference.can_batch(settings) and settings.prior in PRIORS and len(shapes) == 1
 
     def __init__(self, setup: Setup, settings: VariationalSettings) -> None:
         super().__init__(setup, settings)
         each = [sources_of(setup, run) for run in range(setup.runs)]
-        q = each[0].architecture
         if settings.prior in PRIORS and (settings.prior == "gaussian" or not settings.tighten):
             for sources in each:
                 require_related(sources)
+        self.noise = TorchStreams(setup.seeds, "weights", setup.device)
         self.source_weights = torch.stack([sources.weights for sources in each]).to(setup.device)
         shared = {
             name: getattr(settings, name) for name in ("lam", "kappa", "psi", "criterion", "split_batch")
         }
-        prior = self._prior(self.shaped(self.source_weights))
-        self.model = GibbsModel(q, prior, setup.gamma, **shared)
-        gaussian = settings.prior in PRIORS or (isinstance(prior, Distribution) and GaussianParts.of(prior))
-        default = "diagonal" if not gaussian else "cholesky" if q.size <= LARGEST_CHOLESKY else "low-rank"
-        factory = guide_choice.guide_factory(default if settings.guide is None else settings.guide)
-        self.sampled = ""
-        if gaussian and guide_choice.is_ours(factory):
-            self._use_bound(factory)
-        else:
-            self._use_sampling(factory)
-        self._start_svi()
+        self.model = GibbsModel(each[0].architecture, self._prior(), setup.gamma, **shared)
+        self.inference = Inference(
+            self.model,
+            self._shaped(self.replay.example()),
+            self.noise.generators,
+            settings,
+            partial(AdamSGD, lr=settings.lr, factor_lr=settings.factor_lr, min_scale=settings.min_scale),
+            components=settings.components,
+            tighten=settings.tighten,
+        )
+        self._scale_loss()
 
-    def _prior(self, weights: Tensor) -> Any:
-        prior, options = self.settings.prior, self.settings.prior_options
+    def _prior(self) -> Any:
+        prior, options, weights = (
+            self.settings.prior,
+            self.settings.prior_options,
+            self.source_weights.squeeze(0),
+        )
         if not isinstance(prior, str) or ":" in prior:
-            code = import_object(prior) if isinstance(prior, str) else prior
-            with drawing_from(self.noise.generators[0]):
-                return user_prior(code, weights, guide_choice.imported(options))
+            return custom_prior(prior, weights, options, self.noise.generators[0])
         require_known(prior, [*PRIORS, "module:name"], "prior")
         if options:
             raise ValueError(
@@ -151,104 +137,179 @@ class VariationalLearner(PosteriorLearner):
             return gaussian_prior(weights, jitter=self.settings.jitter)
         return mixture_prior(weights, bandwidth=self.settings.bandwidth)
 
-    def _loss_scale(self) -> float:
-        return self.settings.lam / max(self.replay.total, 1)
+    def _shaped(self, batch: Batch) -> Batch:
+        return batch if self.setup.runs > 1 else batch.map(lambda x: x[0])
 
-    def _use_bound(self, family: Any) -> None:
-        settings = self.settings
-        try:
-            self.guide = family(
-                self.model,
-                self.shaped(self.replay.example()),
-                components=settings.components,
-                start="components" if settings.tighten else "mean",
-                generators=self.noise.generators,
-                **guide_choice.imported(settings.guide_options),
-            )
-        except TypeError as error:
-            raise ValueError(f"Bad guide_options for {family.__name__}: {error}.") from error
-        self.optim = AdamSGD(
-            self.guide,
-            self._loss_scale,
-            lr=settings.lr,
-            factor_lr=settings.factor_lr,
-            min_scale=settings.min_scale,
-        )
-        self.elbo = KLBoundELBO(settings.draws, tighten=settings.tighten)
-
-    def _use_sampling(self, factory: Any) -> None:
-        settings, options = self.settings, guide_choice.imported(self.settings.guide_options)
-        ours = guide_choice.is_ours(factory)
-        if ours and isinstance(self.model.prior, Distribution):
-            options["components"] = settings.components
-        elif settings.components > 1:
-            raise ValueError(
-                f"A mixture of {settings.components} needs one of our guides and a prior with no further "
-                'latent sites. Use method="1-mgvt".'
-            )
-        else:
-            factory = guide_choice.for_every_site(factory)
-        guide_choice.require_room(factory, self.model.q.size)
-        name = getattr(getattr(factory, "func", factory), "__name__", "given")
-        self.sampled = f"the guide {name} has no closed-form KL divergence from this prior"
-        example, generator = self.shaped(self.replay.example()), self.noise.generators[0]
-        self.guide = ForeignGuide(factory, self.model, example, generator, options, anchor=settings.anchor)
-        self.optim = AdamOnEach(self.guide.parameters(), self._loss_scale, lr=settings.lr)
-        self.elbo = SampledELBO(settings.draws, self.guide.particles, tighten=settings.tighten)
-        if id(settings) not in _announced:  # An experiment builds many learners from the same ones.
-            _announced[id(settings)] = settings
-            logger.warning("Using sampled SVI (Trace_ELBO and Adam), which is slower: %s.", self.sampled)
+    def _scale_loss(self) -> None:
+        self.inference.optim.loss_scale = self.settings.lam / max(self.replay.total, 1)
 
     def act(self, obs: Array, allowed: Array | None) -> Array:
         # Other people's code may keep what it makes, and that must not be an inference tensor.
-        ours = not self.sampled and has_closed_form(self.model.q)
+        ours = self.inference.closed_form and has_closed_form(self.model.q)
         with torch.inference_mode() if ours else torch.no_grad():
-            weights = self.guide.sample(1).view(self.setup.runs, -1)
+            weights = self.inference.sample(1)[0]
             return self.best(self.model.q(weights, self.encode(obs[:, None]))[:, 0], allowed)
 
     def observe(self, steps: Steps) -> None:
         self.replay.add(steps)
         self.update(self.sample_batch())
 
-    def update(self, batch: Batch) -> None:
-        with drawing_from(self.noise.generators[0]) if self.sampled else nullcontext():
-            super().update(batch)
+    def fit(self, log: Steps) -> None:
+        self.replay.extend(log)
+        for _ in range(min(len(log.reward), MOST_FIT_UPDATES)):
+            self.update(self.sample_batch())
 
-    def _component_means(self) -> Tensor:
-        if self.sampled:
-            return self.guide.marginals()[1]
-        return self.guide.loc.detach().view(self.setup.runs, self.settings.components, -1)
+    def update(self, batch: Batch) -> None:
+        """Take one `SVI.step`."""
+        self._scale_loss()
+        if not math.isfinite(self.inference.step(batch)):
+            warnings.warn(
+                "An update overflowed and was left out. Rescale the rewards, or raise lam.", stacklevel=2
+            )
+
+    def sample_batch(self) -> Batch:
+        """Draw the argument of the next `SVI.step`."""
+        return self._shaped(self.replay.sample(self.settings.batch_size))
 
     def mean_weights(self) -> Tensor:
-        locs = self._component_means()
+        """Return the weights that greedy actions follow, shape ``(runs, size)``."""
+        means = self.inference.component_means()
         # A tight bound leaves components at different sources, and the mean of those is none of them.
-        return locs[:, 0] if self.settings.tighten else locs.mean(1)
+        return means[:, 0] if self.settings.tighten else means.mean(1)
 
-    def trust(self) -> Array:
-        """Give each source's share in the `Blend` nearest to a component's mean, averaged over those."""
-        return self._shares(self._component_means())
+    def values(self, obs: Tensor) -> Tensor:
+        return self.model.q(self.mean_weights(), obs)
 
-    def _shares(self, means: Tensor) -> Array:
-        return self._blend(means).mean(1).cpu().numpy()
-
-    @cached_property
-    def _blend(self) -> Blend:
-        return Blend(self.source_weights)
-
-    def metrics(self) -> dict[str, Array]:
-        if not (metrics := super().metrics()):
-            return metrics
-        latest = getattr(self.elbo, "weights", None)  # Sampling a mean afresh would cost more than a step.
-        trust = self.trust() if latest is None else self._shares(latest[None, None])
-        return metrics | {f"trust/{position}": share for position, share in enumerate(trust.T)}
+    def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
+        generators = TorchStreams(self.setup.seeds, "inspection", self.setup.device).generators
+        return partial(self.model.q, self.inference.sample(count, generators))
 
     def deployed(self, run: int) -> Source:
         return Source("learned", self.model.q, self.mean_weights()[run].cpu().clone())
 
+    def trust(self) -> Array:
+        """Give each source's share in the `Blend` nearest to a component's mean, averaged over those."""
+        return self._blend(self.inference.component_means())
+
+    @cached_property
+    def _blend(self) -> "Blend":
+        return Blend(self.source_weights)
+
+    def metrics(self) -> dict[str, Array]:
+        if not (metrics := self.inference.metrics()):
+            return metrics
+        trust = self._blend(self.inference.component_means(rough=True))
+        return metrics | {f"trust/{position}": share for position, share in enumerate(trust.T)}
+
+    def batch_at(self, slots: Array) -> Batch:
+        """Return the replay's transitions in `slots`, as the model takes them."""
+        return self._shaped(self.replay.at(slots))
+
+    def td_errors(self, weights: Tensor, batch: Batch) -> Tensor:
+        """Compute the errors ``(draws, runs, n)`` under `weights` ``(draws, runs, size)``."""
+        return self.model.td_error(weights, batch if self.setup.runs > 1 else batch.map(lambda x: x[None]))
+
+    def td_noise(self, batch: Batch) -> Tensor:
+        """Return the standard deviation that the Gibbs factor gives each TD error."""
+        return self.source_weights.new_tensor(math.sqrt(self.model.lam / 2))
+
+    def q_draws(self, weights: Tensor, obs: Array, actions: Array | None = None) -> Tensor:
+        """Give the values of every action at packed `obs`, or of `actions`, under each of `weights`."""
+        values = self.model.q(weights, self.encode(obs))
+        return values if actions is None else value_of(values, torch.as_tensor(actions, device=values.device))
+
+    def blocks(self) -> Blocks:
+        """Name the blocks of weights and their axes. Layers that meet share the name of their units."""
+        q = self.model.q
+        if not isinstance(q, MLP):
+            return {name: {f"{name}_dim_{i}": n for i, n in enumerate(x)} for name, x in q.blocks.items()}
+        sides = ["feature", *(f"layer{layer}_unit" for layer in range(len(q.hidden))), "action"]
+        layers = {name: int(name.partition("_")[0].removeprefix("layer")) for name in q.blocks}
+        return {x: dict(zip((sides[i + 1], sides[i]), q.blocks[x], strict=False)) for x, i in layers.items()}
+
+    @contextmanager
+    def true_gradients(self) -> Iterator[None]:
+        """Make the model's gradients those of its density, with every draw scored on the whole batch."""
+        model, before = self.model, (self.model.psi, self.model.split_batch)
+        model.psi, model.split_batch = 1.0, False
+        try:
+            yield
+        finally:
+            model.psi, model.split_batch = before
+
     def state_dict(self) -> State:
-        return super().state_dict() | {"guide": self.guide.state_dict(), "optim": self.optim.get_state()}
+        return super().state_dict() | self.inference.state_dict()
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self.guide.load_state_dict({name: torch.as_tensor(value) for name, value in state["guide"].items()})
-        self.optim.set_state(state["optim"])
+        self.inference.load_state_dict(state)
+        self._scale_loss()
+
+
+class Blend:
+    """The least-squares blend of sources that sums to one, with negative parts cut off.
+
+    So the sources' mean has equal shares, and a source has all of its own.
+
+    Args:
+        sources: Their weights, shape ``(runs, sources, size)``.
+    """
+
+    def __init__(self, sources: Tensor) -> None:
+        sources = sources.to(torch.float64, copy=True)
+        centre = sources.mean(1, keepdim=True)
+        # Through the Gram matrix, since decomposing the weights themselves is slow for a large network.
+        inverse = torch.linalg.pinv(sources.sub_(centre) @ sources.mT, rtol=1e-10, hermitian=True)
+        self._centre, self._projection = centre.float(), (inverse @ sources).float().mT
+
+    def __call__(self, weights: Tensor) -> Array:
+        """Give the sources' mean shares ``(runs, sources)`` in `weights` of shape ``(runs, k, size)``."""
+        offsets = torch.bmm(weights - self._centre, self._projection)
+        shares = (offsets + 1 / offsets.shape[-1]).clamp_(min=0)
+        return (shares / shares.sum(-1, keepdim=True)).mean(1).cpu().numpy()
+
+
+def require_related(sources: Iterable[Source]) -> None:
+    """Raise unless the sources share an architecture, and an origin or weights that show one."""
+    q, (first, *others) = common_architecture(sources), sources
+    for other in others:
+        if first.origin is not None and other.origin == first.origin:
+            continue
+        likeness, error = unit_likeness(q, first.q_network.weights, other.q_network.weights)
+        if likeness < min(max(STANDARD_ERRORS * error, LEAST_LIKENESS), COPIES):
+            raise ValueError(
+                f"Sources {first.name!r} and {other.name!r} are unrelated networks: their hidden units do "
+                f"not line up (correlation {likeness:.2f}), so the mean of their weights, where this method "
+                'starts, would act like neither. Use method="fvt", which works on their outputs; or C-mgvt '
+                "with tighten=3, which keeps each component to one source; or train all sources from the "
+                "same initial weights, as Sources.train does (from_modules takes origin= to say so)."
+            )
+
+
+def unit_likeness(q: QFunction, first: Tensor, second: Tensor) -> tuple[float, float]:
+    """Correlate two networks' hidden units position by position.
+
+    Returns:
+        The mean correlation, and its standard deviation were one network's units shuffled.
+        Without hidden units there is no order to differ in, and they are 1 and 0.
+    """
+    if torch.equal(first, second):
+        return 1.0, 0.0
+    total, variance, count = 0.0, 0.0, 0
+    for ours, theirs in zip(_units(q, first), _units(q, second), strict=True):
+        cosines = ours @ theirs.T
+        total += float(cosines.trace() - cosines.sum() / len(cosines))
+        variance += float(cosines.square().sum() / len(cosines))
+        count += len(cosines) - 1
+    return (total / count, math.sqrt(variance) / count) if count else (1.0, 0.0)
+
+
+def _units(q: QFunction, weights: Tensor) -> list[Tensor]:
+    """Describe each hidden layer's units by the direction in which their weights differ from the layer's."""
+    pieces = weights.split([math.prod(shape) for shape in q.blocks.values()])
+    matrices = [
+        x.view(shape[0], -1) for x, shape in zip(pieces, q.blocks.values(), strict=True) if len(shape) > 1
+    ]
+    # The last matrix's rows are actions, which always line up. Its columns are hidden units.
+    layers = [*matrices[:-1], matrices[-1].T] if len(matrices) > 1 else []
+    return [torch.nn.functional.normalize(units - units.mean(0), dim=1) for units in layers]

@@ -38,6 +38,8 @@ def _agent_from_1(state: State) -> None:
         fields = np.hstack([*ordered, 1 - rows[:, 2 * size + 2, None]]) + np.float32(0)
         logs.append(np.array(list(map(zlib.crc32, fields)), np.uint32))
     state["experience"] = {"lived": np.full(history["steps"], mark, np.uint32), "logs": logs}
+    if "bandwidth" in state["settings"]:
+        state["settings"]["model"] = None
     if state["environment"] is not None:
         state["environment"]["attributes"] = {}
 

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import torch
 
-from pyro_vt.algorithms.network import new_network
+from pyro_vt.algorithms.q_learner import new_network
 from pyro_vt.core.method import CustomMethod
 from pyro_vt.core.runtime import require_device
 from pyro_vt.core.seeds import Seed

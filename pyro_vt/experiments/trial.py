@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import pandas as pd
 
-from pyro_vt.analysis.figures import figures_of
+from pyro_vt.analysis.diagnosis import figures_of
 from pyro_vt.core.environments import time_limit
 from pyro_vt.core.interrupts import Held
 from pyro_vt.core.learner import Steps

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pyro_vt import plots
-from pyro_vt.analysis.wording import movement_finding, residuals_finding
+from pyro_vt.analysis.diagnosis import movement_finding, residuals_finding
 from pyro_vt.core import display as markup
 from pyro_vt.core.display import PALETTE, as_text, axes, element
 from pyro_vt.core.storage import PathLike, atomic

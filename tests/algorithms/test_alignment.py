@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import pyro_vt as vt
-from pyro_vt.algorithms.alignment import require_related
+from pyro_vt.algorithms.variational import require_related
 
 
 def network(seed, width=32):

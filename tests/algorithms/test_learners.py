@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pyro_vt as vt
-from pyro_vt.algorithms.network import new_network
+from pyro_vt.algorithms.q_learner import new_network
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed

@@ -50,9 +50,9 @@ class Problem:
         """Run ordinary Pyro on the whole replay, with a step size that decays a hundredfold."""
         import pyro
 
-        batch = agent.posterior.shaped(agent.posterior.replay.everything())
+        batch = agent.learner.batch_at(agent.learner.replay.spread())
         optim = pyro.optim.ClippedAdam({"lr": lr, "lrd": 0.01 ** (1 / steps), "clip_norm": 1e9})
-        svi = pyro.infer.SVI(agent.model, agent.guide, optim, agent.posterior.elbo)
+        svi = pyro.infer.SVI(agent.model, agent.guide, optim, agent.learner.inference.elbo)
         with pyro.get_param_store().scope(), pyro.validation_enabled(False), torch.random.fork_rng():
             torch.manual_seed(0)
             for _ in range(steps):

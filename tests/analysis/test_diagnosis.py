@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pyro_vt as vt
-from pyro_vt.analysis.fit import pareto_khat
+from pyro_vt.analysis.diagnosis import pareto_khat
 
 
 def placed(problem, factor=1.0, count=30, **settings):

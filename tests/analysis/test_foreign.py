@@ -23,10 +23,6 @@ def from_zero(model, scale=1.0):
     return guide
 
 
-def bare(batch):
-    pyro.sample("weights", dist.Normal(pyro.param("loc", torch.zeros(4)), 1.0).to_event(1))
-
-
 class Unregistered(nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -56,6 +52,13 @@ def unbroadcast(sources):
     return pyro.sample("weights", dist.Normal(sources.mean(0), scale).to_event(1))
 
 
+def declared(sources):
+    return unbroadcast(sources)
+
+
+declared.broadcasts = False
+
+
 def non_centred(sources):
     with pyro.plate("sources", len(sources)):
         blend = pyro.sample("blend", dist.Normal(0.2, 0.1))
@@ -70,10 +73,10 @@ def learned_width(sources):
 STOCK = ["AutoNormal", "AutoMultivariateNormal", "AutoIAFNormal", "AutoNormalMessenger"]
 
 
-@pytest.mark.parametrize("guide", [*STOCK, AutoNormal, from_zero, bare, Unregistered])
+@pytest.mark.parametrize("guide", [*STOCK, AutoNormal, from_zero, Unregistered])
 def test_any_guide_starts_at_the_prior_and_is_trained(problem, guide):
     agent = problem.agent(method="1-mgvt", bandwidth=1e-4, guide=guide)
-    start = agent.posterior.sample_weights(2000)[:, 0]
+    start = agent.guide.sample(2000)
     before = [x.detach().clone() for x in agent.guide.parameters()]
 
     problem.feed(agent, 3)
@@ -89,7 +92,7 @@ def test_a_stock_guide_recovers_the_closed_form_posterior(problem):
 
     problem.converge(agent, 500, lr=0.05)
 
-    draws, deviation = agent.posterior.sample_weights(4000)[:, 0].numpy(), np.diag(covariance) ** 0.5
+    draws, deviation = agent.guide.sample(4000).numpy(), np.diag(covariance) ** 0.5
     assert (abs(draws.mean(0) - mean) < 0.2 * deviation).all()
     np.testing.assert_allclose(draws.std(0), deviation, rtol=0.15)
 
@@ -115,7 +118,7 @@ def test_the_anchored_density_is_that_of_the_draws(problem):
 
     drawn = agent.guide.draws(4000, torch.Generator().manual_seed(1), scored=True)
 
-    weights, scale = drawn.result.numpy(), drawn.sites["scale"].numpy()
+    weights, scale = drawn.weights.numpy(), drawn.sites["scale"].numpy()
     expected = stats.norm(weights.mean(0), weights.std(0)).logpdf(weights).sum(1)
     expected += stats.lognorm(np.log(scale).std(), scale=np.exp(np.log(scale).mean())).logpdf(scale)
     assert abs(drawn.log_prob.numpy() - expected).mean() < 0.08
@@ -138,7 +141,7 @@ def test_options_for_the_start_are_respected(problem):
         {"guide": RandomlyNamed},
         {"guide": "pyro.infer.autoguide:AutoIAFNormal"},
         {"prior": scaled},
-        {"prior": unbroadcast},
+        {"prior": declared},
         {"prior": non_centred},
         {"prior": learned_width},
     ],
@@ -161,11 +164,6 @@ def test_agents_keep_to_themselves_and_continue_exactly_when_loaded(problem, tmp
     assert whole.history.metrics.equals(loaded.history.metrics)
     with pytest.raises(ValueError, match="Pass it again"):
         vt.Agent.load(tmp_path / "agent")
-
-
-def test_only_code_that_broadcasts_shares_a_plate(problem):
-    priors = (scaled, non_centred, unbroadcast)
-    assert [problem.agent(prior=x).guide.particles.together for x in priors] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -231,6 +229,9 @@ def test_an_experiment_compares_guides_and_each_run_stands_alone():
         ({"guide": "AutoNormal", "method": "3-mgvt"}, "1-mgvt"),
         ({"prior": dist.Normal(torch.zeros(3), 1.0).to_event(1)}, r"event shape \(4,\)"),
         ({"prior": lambda sources: sources[0]}, "pyro.sample"),
+        ({"prior": unbroadcast}, "broadcasts = False"),
+        ({"model": 3}, "takes a Pyro model"),
+        ({"model": lambda model: lambda batch: None}, "must return the weights"),
         ({"prior": lambda a, b: None}, "prior_options"),
     ],
 )

@@ -64,8 +64,9 @@ def test_the_bound_is_exact_for_one_gaussian_against_one(seed, family, kind):
 
     expected = kl_divergence(dense(guide.get_posterior()), dense(prior))
 
-    for fused in (False, True):
-        torch.testing.assert_close(guide.kl(prior, tighten=3, fused=fused), expected)
+    torch.testing.assert_close(guide.kl(prior, tighten=3), expected)
+    with guide.backward_only():
+        torch.testing.assert_close(guide.kl(prior, tighten=3), expected)
 
 
 @seeded
@@ -124,7 +125,7 @@ def test_svi_recovers_a_closed_form_posterior(route):
     guide, elbo = CholeskyGuide(model, batch), KLBoundELBO(64)
     optim = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.985})
     if route in ("ours", "stock loss"):
-        optim = AdamSGD(guide, lambda: 1.0, lr=0.01, factor_lr=0.005, min_scale=1e-4)
+        optim = AdamSGD(guide, lr=0.01, factor_lr=0.005, min_scale=1e-4)
     if route in ("stock loss", "both", "stock guide"):
         elbo = Trace_ELBO(64, max_plate_nesting=0, vectorize_particles=True)
     if route == "stock guide":
@@ -148,7 +149,8 @@ def test_the_tuned_update_equals_plain_autograd_on_the_same_draws(kind, componen
     prior = prior_of(kind, 0.3 * torch.randn(2, 3, q.size, **F64))
     model, batch = GibbsModel(q, prior, 0.9, lam=4.0, kappa=3.0), transitions(2, 8, inputs=3)
     guide = CholeskyGuide(model, batch, components=components)
-    optim = AdamSGD(guide, lambda: scale, lr=1e-3, factor_lr=0.02, min_scale=1e-4)
+    optim = AdamSGD(guide, lr=1e-3, factor_lr=0.02, min_scale=1e-4)
+    optim.loss_scale = scale
     svi = SVI(model, guide, optim, KLBoundELBO(5, tighten=tighten))
 
     def parameters():
@@ -209,7 +211,7 @@ def test_reading_the_factors_gradient_does_not_change_the_step():
     watched, start = copy.deepcopy(plain), plain.lower.detach().clone()
 
     for guide in (plain, watched):
-        optim = AdamSGD(guide, lambda: 1.0, lr=0.01, factor_lr=0.005, min_scale=1e-4)
+        optim = AdamSGD(guide, lr=0.01, factor_lr=0.005, min_scale=1e-4)
         torch.manual_seed(1)
         KLBoundELBO(3).loss_and_grads(model, guide, batch)
         assert guide is plain or guide.lower.grad.any()
@@ -262,7 +264,7 @@ def test_a_step_size_that_diverges_is_cut_until_it_does_not(family):
     model, batch, _ = linear_problem()
     model.lam = 1e-3
     guide = GUIDES[family](model, batch)
-    optim = AdamSGD(guide, lambda: 1.0, lr=0.01, factor_lr=0.01, min_scale=1e-4)
+    optim = AdamSGD(guide, lr=0.01, factor_lr=0.01, min_scale=1e-4)
     svi = SVI(model, guide, optim, KLBoundELBO())
 
     for _ in range(150):

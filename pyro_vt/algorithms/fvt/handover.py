@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pyro_vt.algorithms.adam import Adam
+from pyro_vt.algorithms.optim import Adam
 from pyro_vt.models import CorrectedQ, Stretch, value_of
 
 UPDATES, BATCH, STEP_SIZE = 200, 128, 3e-3

@@ -1,5 +1,8 @@
 """The ``fvt`` learner: act on a draw, store, take one `SVI.step`, and now and then rebuild."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -7,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_vt.algorithms.elbo import KLBoundELBO
 from pyro_vt.algorithms.fvt.basis import Basis
 from pyro_vt.algorithms.fvt.natural import NaturalGradient
 from pyro_vt.algorithms.fvt.rebuild import PIECE, recomputed, refit_features, survey, teach
 from pyro_vt.algorithms.fvt.settings import FVTSettings
 from pyro_vt.algorithms.fvt.trust import Trust
 from pyro_vt.algorithms.fvt.window import Window
-from pyro_vt.algorithms.posterior import PosteriorLearner
+from pyro_vt.algorithms.inference import Blocks, Inference, InferenceSettings
+from pyro_vt.algorithms.q_learner import QLearner
 from pyro_vt.core.learner import Setup, Steps
+from pyro_vt.core.runtime import TorchStreams
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 from pyro_vt.guides import TrustGuide
-from pyro_vt.models import Batch, FunctionSpaceModel, Stretch, masked, stretch_of, trust_prior
+from pyro_vt.models import Batch, FunctionSpaceModel, Stretch, masked, stretch_of, trust_prior, value_of
 
 FIRST_REBUILD, LONGEST_WAIT = 8, 1_024
 """Rebuilds come as the transitions double, and in the end this far apart."""
@@ -32,7 +36,7 @@ LOG_SWEEPS = 60
 Inputs = tuple[Tensor, Tensor]
 
 
-class FVTLearner(PosteriorLearner):
+class FVTLearner(QLearner):
     """A posterior over which sources to trust, and over a correction to their values."""
 
     settings_type = FVTSettings
@@ -56,6 +60,7 @@ class FVTLearner(PosteriorLearner):
         super().__init__(setup, settings)
         if settings.replay_size < settings.window:
             raise ValueError(f"replay_size must be at least window, {settings.window}.")
+        self.noise = TorchStreams(setup.seeds, "weights", setup.device)
         example = self.replay.example()
         self.basis = Basis(setup, settings, example.obs)
         q = self.q = self.basis.q
@@ -73,16 +78,14 @@ class FVTLearner(PosteriorLearner):
             evidence=gap.new_tensor(self.chooser.evidence),
             **{name: getattr(settings, name) for name in ("lam", "kappa", "criterion", "trace_decay")},
         )
-        self.guide = TrustGuide(
+        self.inference = Inference(
             self.model,
             self.shaped(example),
-            bases=q.bases,
-            actions=q.actions,
-            generators=self.noise.generators,
+            self.noise.generators,
+            InferenceSettings(guide=TrustGuide, guide_options={"bases": q.bases, "actions": q.actions}),
+            lambda guide: NaturalGradient(self.model, guide, self.window, self.sample_batch),
         )
-        self.optim = NaturalGradient(self.model, self.guide, self.window, self.sample_batch)
-        self.elbo = KLBoundELBO()
-        self._start_svi()
+        self.guide, self.optim, self.elbo = self.inference.guide, self.inference.optim, self.inference.elbo
         self.offsets = gap.new_zeros(setup.runs, 1, q.actions * q.width)
         self._seen: tuple[Array, Inputs] | None = None
         self._follow()
@@ -183,8 +186,8 @@ class FVTLearner(PosteriorLearner):
         return self.window.due(self.settings.refresh * self._period)
 
     def update(self, batch: Batch) -> None:
-        with self.scope(), torch.no_grad():  # The closed form needs no gradient.
-            self.svi.step(batch)
+        with torch.no_grad():  # The closed form needs no gradient.
+            self.inference.step(batch)
         self._drawn = self._values = None
 
     def interrupt(self, run: int) -> None:
@@ -235,6 +238,49 @@ class FVTLearner(PosteriorLearner):
         self._seen = None
         self._follow()
 
+    def shaped(self, value: Any) -> Any:
+        """Drop the ``runs`` axis from a tensor or a `Batch` if there is only one run."""
+        if self.setup.runs > 1:
+            return value
+        return value[0] if isinstance(value, Tensor) else value.map(lambda x: x[0])
+
+    def sample_weights(self, count: int) -> Tensor:
+        """Draw from the posterior without moving the learner's streams, shape ``(count, runs, size)``."""
+        return self.inference.sample(
+            count, TorchStreams(self.setup.seeds, "inspection", self.setup.device).generators
+        )
+
+    def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
+        return partial(self.q, self.sample_weights(count))
+
+    def values(self, obs: Tensor) -> Tensor:
+        return self.q(self.mean_weights(), obs)
+
+    def batch_at(self, slots: Array) -> Batch:
+        return self.shaped(self.replay.at(slots))
+
+    def td_errors(self, weights: Tensor, batch: Batch) -> Tensor:
+        return self.model.td_error(weights, batch)
+
+    def td_noise(self, batch: Batch) -> Tensor:
+        return self.model.gap.unsqueeze(-1) * (self.model.lam / 2) ** 0.5
+
+    def q_draws(self, weights: Tensor, obs: Array, actions: Array | None = None) -> Tensor:
+        values = self.q(weights, self.encode(obs))
+        return values if actions is None else value_of(values, torch.as_tensor(actions, device=values.device))
+
+    def blocks(self) -> Blocks:
+        bases = [*self.setup.sources[0].names, "(state value)", "(network)"]
+        return {"trust": {"base": bases}, "correction": {"action": self.q.actions, "feature": self.q.width}}
+
+    @contextmanager
+    def true_gradients(self) -> Iterator[None]:
+        self.model.psi = 1.0
+        try:
+            yield
+        finally:
+            self.model.psi = 0.0
+
     def mean_weights(self) -> Tensor:
         """Return the mean of the most probable component."""
         return self.guide.means(self.guide.log_shares.argmax(-1, keepdim=True))[:, 0].detach()
@@ -246,7 +292,7 @@ class FVTLearner(PosteriorLearner):
     def metrics(self) -> dict[str, Array]:
         corrected = (self.guide.log_shares.exp() * self.guide.trusts[..., -1]).sum(-1).cpu().numpy()
         trust = {f"trust/{position}": share for position, share in enumerate(self.trust().T)}
-        return super().metrics() | trust | {"corrected": corrected}
+        return self.inference.metrics() | trust | {"corrected": corrected}
 
     def deployed(self, run: int) -> Source:
         return Source("learned", self.q.of_run(run), self.mean_weights()[run].cpu().clone())
@@ -256,6 +302,6 @@ class FVTLearner(PosteriorLearner):
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
+        self.inference.load_state_dict(state | {"optim": {}})
         self.elbo.terms = {name: self.model.gap.new_tensor(term) for name, term in state["terms"].items()}
-        self.guide.load_state_dict({name: torch.as_tensor(value) for name, value in state["guide"].items()})
         self._renew_prior()

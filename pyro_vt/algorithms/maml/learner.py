@@ -14,7 +14,7 @@ from pyro_vt.algorithms.maml.episodes import Episodes, Experience
 from pyro_vt.algorithms.maml.playground import Playground
 from pyro_vt.algorithms.maml.policy import Policy
 from pyro_vt.algorithms.maml.trpo import MetaObjective, trust_region_step
-from pyro_vt.algorithms.network import new_network
+from pyro_vt.algorithms.q_learner import new_network
 from pyro_vt.core import families
 from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.runtime import TorchLearner, TorchStreams

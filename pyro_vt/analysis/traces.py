@@ -1,4 +1,4 @@
-"""A learner's metrics over time."""
+"""Drawing a learner's trust and ELBO over time."""
 
 from typing import Any
 
