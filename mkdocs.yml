@@ -16,6 +16,7 @@ nav:
       - Your own environment and agents: agents.md
       - Sources: sources.md
       - A live plant: plant.md
+      - Learning from a log: logs.md
       - Experiments and the command line: experiments.md
       - Inspecting an agent: inspection.md
       - Hierarchies: hierarchies.md

@@ -179,8 +179,8 @@ def fit(
     obs: Annotated[
         list[str] | None, _columns("The observation, in order, unless that is obs_0, obs_1...")
     ] = None,
-    action: Annotated[str, _column("The action taken.")] = "action",
-    reward: Annotated[str, _column("What that action paid.")] = "reward",
+    action: Annotated[list[str] | None, _columns("The action taken.")] = None,
+    reward: Annotated[str | None, _column("What that action paid.")] = None,
     next_obs: Annotated[list[str] | None, _columns("Where it led. By default the next row.")] = None,
     episode: Annotated[str | None, _column("A change in it breaks the chain.")] = None,
     time: Annotated[str | None, _column("A gap in it breaks the chain.")] = None,
@@ -207,10 +207,9 @@ def fit(
             f"{out} holds an agent, which may have learned since. Add --overwrite to replace it."
         )
     agent = _agent(sources, _given(method=method, seed=seed), assignments or [])
-    lists = {"obs": obs, "next_obs": next_obs, "allowed": allowed, "actions": actions}
+    lists = {"obs": obs, "action": action, "next_obs": next_obs, "allowed": allowed, "actions": actions}
     logged = Transitions.from_file(
         log,
-        action=action,
         reward=reward,
         episode=episode,
         time=time,

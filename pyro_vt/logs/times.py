@@ -1,6 +1,8 @@
-"""Where a log's time column breaks the chain of transitions."""
+"""Times as people spell them, and where they break a log's chain of transitions."""
 
+import re
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,58 +10,143 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from pyro_vt.core.spaces import Array
-from pyro_vt.logs.columns import numbers, refuse
+from pyro_vt.logs.columns import empty, number, refuse
 
 GAP = 1.5
 """By default, an interval of more than this many median intervals is a gap."""
 
+_CLOCK = r"(?:\d+ days?,? )?\d+:\d\d(?::\d\d(?:\.\d+)?)?"
+_YEAR_LAST = r"^(?:[^\W\d]+,? )?(\d\d?)[./-] ?(\d\d?)[./-] ?(\d{4}|\d\d)\b,?"
+_COMPACT_DATES = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
-def breaks(cells: pd.Series, inside: Array, max_gap: Any, time_format: str | None) -> Array:
+
+def breaks(cells: pd.Series, inside: Array, max_gap: Any, time_format: str | None, *, ordered: bool) -> Array:
     """Say which rows are not followed by the next one in time, shape ``(rows - 1,)``.
 
     Args:
-        cells: Numbers, timestamps, or dates as text.
+        cells: Numbers, timestamps, durations, or any of them as text. An empty one breaks nothing.
         inside: Which intervals lie inside an episode. Only those count toward the usual one.
-        max_gap: The longest interval that is no gap: a number (for dates, of seconds), or a duration.
-        time_format: The `strftime` format of dates as text.
+        max_gap: The longest interval that is no gap: a number in the column's unit, or a duration.
+        time_format: The `strftime` format of text.
+        ordered: Refuse a log with many steps backward. A few are clock changes and repeated readings.
     """
-    intervals = _intervals(cells, time_format)
-    backward = inside & (intervals <= 0)
-    if backward.sum() > max(inside.sum() / 10, 1):  # A few are clock changes and repeated readings.
-        why = "no later than the row before. Sort the log by time, or name its episode column"
+    intervals, restarts, in_seconds = _intervals(cells, time_format)
+    backward = inside & (intervals <= 0) & ~restarts
+    if ordered and backward.sum() > max(inside.sum() / 10, 1):
+        why = "no later than the row before. Sort the log, name its episode column, or give time=False"
         refuse(cells.iloc[1:], backward, why)
-    forward = intervals[inside & ~backward]
-    if max_gap is None:
-        longest = GAP * np.quantile(forward, 0.5, method="lower") if forward.size else 0.0
-    else:
-        try:
-            longest = float(max_gap)
-        except (TypeError, ValueError):
-            longest = pd.Timedelta(max_gap).total_seconds()
-    return ~((intervals > 0) & (intervals <= longest))
+    usual = _usual(intervals[inside])
+    longest = GAP * usual if max_gap is None else _longest(max_gap, usual, None if in_seconds else cells)
+    return (intervals <= 0) | (intervals > longest * (1 + 1e-9))
 
 
-def _intervals(cells: pd.Series, time_format: str | None) -> Array:
+def skips(cells: pd.Series, inside: Array) -> Array:
+    """Say where a count of steps or days skips or restarts. A column that does not count breaks nothing."""
+    with suppress(ValueError):
+        intervals, restarts, _ = _intervals(cells, None)
+        usual = _usual(intervals[inside])
+        if usual and 2 * (np.isclose(intervals, usual, 1e-3, 0) | restarts)[inside].sum() > inside.sum():
+            return (intervals <= 0) | (intervals > GAP * usual)
+    return np.zeros_like(inside)
+
+
+def _intervals(cells: pd.Series, time_format: str | None) -> tuple[Array, Array, bool]:
+    """Return the intervals, which of them go back to the earliest time, and whether they are seconds."""
+    filled, moments, in_seconds = ~empty(cells), np.full(len(cells), np.nan), True
+    if filled.any():
+        moments[filled], in_seconds = _instants(cells[filled], time_format)
+    intervals = np.diff(moments)
+    return intervals, (intervals < 0) & (moments[1:] == np.fmin.reduce(moments)), in_seconds
+
+
+def _usual(intervals: Array) -> float:
+    forward = intervals[intervals > 0]
+    return float(np.quantile(forward, 0.5, method="lower")) if forward.size else 0.0
+
+
+def _longest(max_gap: Any, usual: float, plain: pd.Series | None) -> float:
+    """Express `max_gap` in seconds, or in the unit of a time column of `plain` numbers."""
+    count = float(pd.to_numeric(str(max_gap), errors="coerce"))  # NaN for a duration.
+    longest = pd.to_timedelta(max_gap, errors="coerce").total_seconds() if np.isnan(count) else count
+    if not longest > 0:
+        raise ValueError(f'max_gap must be positive, as in 1200 or "20min", got {max_gap!r:.80}.')
+    if plain is None:
+        # As seconds, 1e9 would be thirty years. It is how pandas and NumPy count one second.
+        return longest / 1e9 if count >= 1e9 else longest
+    if not np.isnan(count):
+        return count
+    if (latest := number(plain, False).max()) >= 1e8:  # Unix time, whose size shows its unit.
+        return longest * 1000.0 ** ((np.log10(latest) - 8) // 3)
+    refuse(plain, longest > 20 * usual, "whose unit is unknown. Give max_gap as a number in that unit")
+    return longest
+
+
+def on_date(dates: pd.Series, times: pd.Series) -> pd.Series:
+    """Join times of day to their dates. Times that say more than that need none."""
+    text = times.astype(str)
+    if not re.fullmatch(rf"{_CLOCK}(?: ?[ap]m)?", text.iloc[0], re.IGNORECASE):
+        return times
+    days = dates.astype(str).str.removesuffix(".0")
+    return (days + " " + text).rename(times.name).mask(empty(times))
+
+
+def _instants(cells: pd.Series, time_format: str | None = None) -> tuple[Array, bool]:
+    """Return the time since the first row, and whether that is known to be in seconds.
+
+    Args:
+        cells: Numbers, timestamps, durations, or any of them as text. None may be empty.
+        time_format: The `strftime` format of text.
+    """
     if cells.dtype.kind in "mM":
-        return cells.diff().dt.total_seconds().to_numpy()[1:]
-    if time_format is None and cells.dtype.kind in "iuf":
-        return np.diff(numbers(cells)[:, 0])
-    text = cells.astype(str)
-    forms = [time_format] if time_format else _plausible_formats(text.iloc[0])
-    readings = [pd.to_datetime(text, format=form, errors="coerce", utc=True) for form in forms]
-    best = max(readings, key=pd.Series.count)
-    refuse(cells, best.isna(), "which is not a time like the others. Give its time_format")
-    first, *others = (_intervals(reading, None) for reading in readings if reading.notna().all())
-    if any(not np.array_equal(first, other) for other in others):
-        why = f"so the day could come first or second. Give time_format as {' or '.join(forms)}"
-        refuse(cells, True, why)
-    return first
+        return (cells - cells.iloc[0]).dt.total_seconds().to_numpy(), True
+    if time_format is None and pd.notna(pd.to_numeric(str(cells.iloc[0]), errors="coerce")):
+        values = number(cells)
+        form = _COMPACT_DATES.get(len(first := f"{values[0]:.0f}"))
+        if form and first[:2] in ("19", "20") and not (values % 1).any():
+            dates = pd.to_datetime(
+                pd.Series(values.astype(np.int64)).astype(str), format=form, errors="coerce"
+            )
+            if dates.notna().all():
+                return _instants(dates)
+        return values - values[0], False
+    text = cells.astype(str).str[:100]
+    if time_format is not None:
+        readings = [pd.to_datetime(text, format=time_format, errors="coerce", utc=True)]
+    elif re.fullmatch(_CLOCK, text.iloc[0]):
+        readings = [pd.to_timedelta(text.mask(text.str.count(":") == 1, text + ":00"), errors="coerce")]
+    else:
+        readings = list(map(_dates, _year_first(text)))
+    refuse(cells, readings[0].isna(), "which is not a time like the others. Give its time_format")
+    seconds, *others = (_instants(reading)[0] for reading in readings)
+    why = "so the day could come first or second. Give a time_format, such as '%d/%m/%Y %H:%M'"
+    refuse(cells, any(not np.array_equal(seconds, other) for other in others), why)
+    return seconds, True
 
 
-def _plausible_formats(example: str) -> list[str]:
-    """List the ways to read a date. One that starts with its year is never ambiguous."""
-    if example[:4].isdigit():
-        return ["ISO8601"]
-    with warnings.catch_warnings(action="ignore"):  # Pandas warns when it overrules `dayfirst`.
-        guesses = {guess_datetime_format(example[:100], dayfirst=first) for first in (False, True)}
-    return sorted(guess for guess in guesses if guess) or ["ISO8601"]
+def _year_first(text: pd.Series) -> list[pd.Series]:
+    """Rewrite dates such as 13/01/2025 to begin with the year, in each order that all of them allow."""
+    if not re.match(_YEAR_LAST, text.iloc[0]):
+        return [text]
+    first, second, year = (part for _, part in text.str.extract(_YEAR_LAST).items())
+    year, rest = year.mask(year.str.len() == 2, "20" + year), text.str.replace(_YEAR_LAST, "", regex=True)
+    orders = [
+        (month, day) for month, day in ((first, second), (second, first)) if month.astype(float).max() <= 12
+    ]
+    refuse(
+        text, (not orders) & (second.astype(float) > 12), "whose day and month are not in the others' order"
+    )
+    return [(year + "-" + month + "-" + day + rest).fillna(text) for month, day in orders]
+
+
+def _dates(text: pd.Series) -> pd.Series:
+    """Read unambiguous dates: all at once where they are spelled alike, and the rest singly."""
+    if re.search(zone := r"(?<=[\dM]) (?![AP]M$)[A-Z]{3,4}$", text.iloc[0]):  # Names of zones are ambiguous.
+        text = text.str.replace(zone, "", regex=True)
+    with warnings.catch_warnings(action="ignore"):  # Pandas warns of formats that begin with the day.
+        guesses = (guess_datetime_format(x) for x in text.iloc[:: len(text) // 8 + 1])
+        form = next(filter(None, guesses), "ISO8601")
+    dates = pd.to_datetime(text, format=form, errors="coerce", utc=True)
+    if dates.isna().any():
+        singly = pd.to_datetime(text.where(dates.isna()), format="mixed", errors="coerce", utc=True)
+        dates = dates.dt.as_unit("us").where(dates.notna(), singly.dt.as_unit("us").array)
+    return dates

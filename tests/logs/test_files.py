@@ -67,7 +67,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_transitions(read, text):
     [
         ("", "empty"),
         (CLEAN.splitlines()[0], "no rows"),
-        (CLEAN.replace("reward", "rewards"), "Did you mean 'rewards'"),
+        (CLEAN.replace("reward", "rewad"), "Did you mean 'rewad'"),
         ("Title\n\n" + CLEAN.replace(",980,", ",,"), "'obs_1' is empty in row 5"),
         (CLEAN.replace("21.25", "21,25"), "Row 3 has 6 cells"),
         (CLEAN[:-5], "Row 6 has 3 cells"),
