@@ -1,8 +1,10 @@
 """A source: the policy of a solved task, with whatever is known of its values."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_vt.core.spaces import Array, Spaces
-from pyro_vt.core.storage import State
+from pyro_vt.core.storage import PathLike, State, files_named
 from pyro_vt.models import QFunction
 
 
@@ -180,6 +182,37 @@ class Source:
         if self.q is None and self.critic is None:
             raise ValueError(f"Source {self.name!r} is a policy with no values.")
         return self.q_values(obs, spaces, spaces.action_codec.choose(self.actor.outputs(obs, spaces), None))
+
+
+def chosen_names(given: Sequence[str] | None, defaults: Sequence[str]) -> Sequence[str]:
+    """Return one name for each new source."""
+    if not defaults:
+        raise ValueError("A set of sources needs at least one member.")
+    if given is not None and (isinstance(given, str) or len(given) != len(defaults)):
+        raise ValueError(
+            f"names must be a list with one for each of the {len(defaults)} sources, got {given!r}."
+        )
+    return [str(name) for name in given or defaults]
+
+
+def named_files(
+    paths: PathLike | Iterable[PathLike], names: Sequence[str] | None, suffix: str, kind: str, writer: str
+) -> tuple[list[Path], Sequence[str]]:
+    """Expand paths, folders and patterns, and name each file with as many folders as tell them apart."""
+    files = []
+    for given in paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]:
+        if not isinstance(given, str | os.PathLike):
+            raise TypeError(f"Expected the path of a file, got {given!r:.80}. Write one with {writer}.")
+        path = Path(given).expanduser()
+        found = [x for x in (path, Path(f"{path}{suffix}")) if x.is_file()][:1] or files_named(path, suffix)
+        if not found:
+            raise FileNotFoundError(f"There is no {kind} at {path}.")
+        files += found
+    parts = [file.absolute().with_suffix("").parts for file in files]
+    depth = 1
+    while len({x[-depth:] for x in parts}) < len(set(parts)):
+        depth += 1
+    return files, chosen_names(names, ["/".join(x[-depth:]) for x in parts])
 
 
 def common_architecture(sources: Iterable[Source]) -> QFunction:

@@ -50,7 +50,7 @@ class Spaces:
         self._description = _describe(observation_space)
         low, high, categorical = self.entries = entries(observation_space)
         self.pixels = np.concatenate(
-            [np.full(_size(leaf), _is_image(leaf)) for _, leaf in _leaves(observation_space)]
+            [np.full(_size(leaf), _is_image(leaf)) for _, leaf in leaves(observation_space)]
         )
         self._whole, self._bytes = np.flatnonzero(categorical), np.flatnonzero(self.pixels)
         self._first, self._last = low[self._whole], high[self._whole]
@@ -85,7 +85,7 @@ class Spaces:
         """A name for each packed entry, such as ``stock`` or ``angle[1]`` in a Dict and ``[0]`` in a Box."""
         return [
             name if name and _size(leaf) == 1 else _inner(name, index)
-            for name, leaf in _leaves(self.observation_space)
+            for name, leaf in leaves(self.observation_space)
             for index in range(_size(leaf))
         ]
 
@@ -175,12 +175,12 @@ def parts_of(space: gym.Space[Any]) -> dict[Any, gym.Space[Any]]:
     return space.spaces if isinstance(space, gs.Dict) else {}
 
 
-def _leaves(space: gym.Space[Any], name: str = "") -> Iterator[tuple[str, gym.Space[Any]]]:
+def leaves(space: gym.Space[Any], name: str = "") -> Iterator[tuple[str, gym.Space[Any]]]:
     """Yield the arrays that make up an observation, each named by the keys that lead to it."""
     if not parts_of(space):
         yield name, space
     for key, part in parts_of(space).items():
-        yield from _leaves(part, _inner(name, key))
+        yield from leaves(part, _inner(name, key))
 
 
 def _inner(name: str, key: Any) -> str:
