@@ -12,15 +12,13 @@ from .bellman import (
 )
 from .convolutional import ConvNet, Image
 from .corrected import CorrectedQ
-from .ensemble import Ensemble
 from .features import Features, RadialGrid, Standardised
 from .function_space import FunctionSpaceModel, Stretch, stretch_of, trust_prior
 from .gibbs import GibbsModel, first_order
 from .kinds import rebuild
-from .layout import Layout
-from .modules import MissingModuleError, ModuleQ
+from .modules import Layout, MissingModuleError, ModuleQ
 from .priors import WeightMixture, gaussian_prior, mixture_prior
-from .qfunctions import ACTIVATIONS, MLP, Bounded, Layers, Linear, QFunction
+from .qfunctions import ACTIVATIONS, MLP, Bounded, Ensemble, Layers, Linear, QFunction
 
 __all__ = [
     "ACTIVATIONS",

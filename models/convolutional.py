@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .features import Features
-from .looped import Looped
-from .qfunctions import MLP
+from .qfunctions import MLP, Looped
 
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 """Channels, kernel size and stride of each layer."""
@@ -101,7 +100,10 @@ class ConvNet(Looped):
         return self.head.forward(weights[-self.head.size :], torch.cat([*pieces, obs[:, done:]], -1))
 
     def spec(self) -> dict[str, Any]:
-        spec = {"kind": "ConvNet", "images": list(map(asdict, self.images)), "head": self.head.spec()}
+        images = [
+            {k: x for k, x in asdict(image).items() if (k, x) != ("frames", 1)} for image in self.images
+        ]
+        spec = {"kind": "ConvNet", "images": images, "head": self.head.spec()}
         return spec if self.scaling is None else spec | {"scaling": self.scaling.spec()}
 
     @staticmethod

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ensemble import Ensemble
-from .qfunctions import MLP, QFunction
+from .qfunctions import MLP, Ensemble, QFunction
 
 FOURIER_SHARE = 0.28
 """The share of the features' squared length that the Fourier features take, where there are any."""

@@ -7,9 +7,8 @@ from torch import nn
 
 from .convolutional import ConvNet
 from .corrected import CorrectedQ
-from .ensemble import Ensemble
 from .modules import ModuleQ
-from .qfunctions import MLP, Bounded, QFunction
+from .qfunctions import MLP, Bounded, Ensemble, QFunction
 
 KINDS: dict[str, Callable[[Mapping[str, Any], Sequence[nn.Module]], QFunction]] = {
     "MLP": lambda spec, _: MLP.from_spec(spec),

@@ -1,16 +1,92 @@
-"""A user's own Torch module as a Q-function of flat weights."""
+"""A user's own Torch module as a Q-function of flat weights, and the form in which it takes observations."""
 
 import copy
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .layout import Layout
-from .looped import Looped
+from .qfunctions import Looped
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The structure of an observation: one array, or a tuple or dictionary of layouts.
+
+    It converts in Torch alone, so that gradients pass through it and an export needs nothing else.
+
+    Attributes:
+        shape: The array's shape.
+        categories: For a categorical array, the range of each entry. It is encoded one-hot.
+        parts: The members of a tuple or dictionary.
+        keys: A dictionary's keys, in the order of `parts`.
+        order: Where each entry of the array lies in an encoded observation, if they are rearranged.
+    """
+
+    shape: tuple[int, ...] = ()
+    categories: tuple[range, ...] = ()
+    parts: tuple["Layout", ...] = ()
+    keys: tuple[str, ...] = ()
+    order: tuple[int, ...] = ()
+
+    @property
+    def inputs(self) -> int:
+        """The length of an encoded observation."""
+        if self.parts:
+            return sum(part.inputs for part in self.parts)
+        return sum(map(len, self.categories)) or math.prod(self.shape)
+
+    def encode(self, obs: Any) -> Tensor:
+        """Flatten structured observations with any leading axes to float32 ``(..., inputs)``."""
+        if self.parts:
+            keys = self.keys or range(len(self.parts))
+            return torch.cat([part.encode(obs[key]) for key, part in zip(keys, self.parts, strict=True)], -1)
+        flat = obs.flatten(-len(self.shape)) if self.shape else obs.unsqueeze(-1)
+        if self.categories:
+            counts = [
+                (flat.select(-1, entry).long() - x.start, len(x)) for entry, x in enumerate(self.categories)
+            ]
+            flat = torch.cat([torch.nn.functional.one_hot(*count) for count in counts], -1)
+        return flat.float()
+
+    def decode(self, inputs: Tensor) -> Any:
+        """Rebuild structured observations from ``(n, inputs)``. Categories come as integers."""
+        if self.parts:
+            pieces = inputs.split([part.inputs for part in self.parts], -1)
+            values = [part.decode(piece) for part, piece in zip(self.parts, pieces, strict=True)]
+            return dict(zip(self.keys, values, strict=True)) if self.keys else tuple(values)
+        if self.categories:
+            pieces = inputs.split([len(x) for x in self.categories], -1)
+            entries = [piece.argmax(-1) + x.start for x, piece in zip(self.categories, pieces, strict=True)]
+            inputs = torch.stack(entries, -1)
+        return (inputs[:, self._order] if self.order else inputs).reshape(-1, *self.shape)
+
+    @cached_property
+    def _order(self) -> Tensor:
+        return torch.tensor(self.order)
+
+    def spec(self) -> dict[str, Any]:
+        """Describe the layout in JSON values."""
+        return {
+            "shape": list(self.shape),
+            "categories": [[x.start, x.stop] for x in self.categories],
+            "parts": [part.spec() for part in self.parts],
+            "keys": list(self.keys),
+        } | ({"order": list(self.order)} if self.order else {})
+
+    @staticmethod
+    def from_spec(spec: Mapping[str, Any]) -> "Layout":
+        """Rebuild a layout from its description."""
+        categories = tuple(range(*ends) for ends in spec["categories"])
+        parts = tuple(map(Layout.from_spec, spec["parts"]))
+        return Layout(
+            tuple(spec["shape"]), categories, parts, tuple(spec["keys"]), tuple(spec.get("order", ()))
+        )
 
 
 class MissingModuleError(ValueError):
@@ -99,7 +175,7 @@ class ModuleQ(Looped):
             self._recorder.calls = []
 
     def _install(self, arrays: Sequence[Tensor]) -> None:
-        # This is what torch.func.functional_call does, at a tenth of its overhead.
+        # torch.func.functional_call does this too, but takes twice as long and refuses TorchScript.
         for layer, name, index in self._slots:
             layer._parameters[name] = arrays[index]  # type: ignore[assignment]
 

@@ -1,1 +1,1 @@
-"""Solved tasks: sets of Q-functions, and how to get them."""
+"""Sources: the policies of solved tasks, how to read or train them, and how to export one."""

@@ -1,66 +1,160 @@
-"""A Q-function as a Torch module that needs nothing of this package."""
+"""A source as a Torch module or an ONNX file, which need nothing of this package."""
 
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map
 
-from pyro_vt.core.source import Source
-from pyro_vt.core.spaces import Spaces
-from pyro_vt.core.storage import PathLike
+from pyro_vt.core.actions import BoxCodec
+from pyro_vt.core.source import Function, Network, Source
+from pyro_vt.core.spaces import Spaces, entries, leaves
+from pyro_vt.core.storage import PathLike, atomic
 from pyro_vt.models import Layout
-from pyro_vt.sources.layouts import layout_of, probes
+from pyro_vt.sources.modules import layout_of, probes
+from pyro_vt.sources.onnx import onnx_package
+
+
+def export(source: Source, spaces: Spaces, path: PathLike | None, *, policy: bool) -> nn.Module:
+    """Record a source's operations in a `torch.fx.GraphModule` on the CPU, and write any ONNX file.
+
+    The module takes observations as tensors in the environment's own structure, with any leading axes.
+    It gives action values, or actions if asked to or if there are none. Its one parameter is ``weights``.
+    """
+    if path is not None and Path(path).suffix != ".onnx":
+        raise ValueError(
+            f"export writes .onnx files, not {path}. Save the module that it returns with Torch."
+        )
+    acts = policy or path is not None or source.q is None
+    network = source.actor if acts else source.q_network
+    if isinstance(network, Function):
+        raise ValueError(
+            f"The deployed policy is your own function {network.name!r}, which cannot be exported. "
+            "Deploy that function itself."
+        )
+    if not isinstance(network, Network):
+        raise ValueError(
+            f"The deployed policy is {source.name!r}, which is not a Torch network. Deploy the file that it "
+            "came from, or use agent.save, and agent.predict after loading."
+        )
+    layout = layout_of(spaces.observation_space)
+    # The tracer takes equal sizes for one variable, so the count of rows must be unlike the others.
+    inputs = probes(spaces, min({5, 7, 11} - {spaces.inputs, network.q.size}))
+    try:
+        graph = _recorded(network, inputs)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ValueError(
+            f"{network.q} cannot be recorded as a fixed graph, which happens when a module of yours branches "
+            "on its input or leaves Torch. Use agent.save, and agent.predict after loading."
+        ) from error
+    weights = nn.Parameter(network.weights.clone(), requires_grad=not acts)
+    module = fx.symbolic_trace(
+        _Structured(graph, weights, layout, _Actions(spaces) if acts else nn.Identity())
+    )
+    next(iter(module.graph.nodes)).type = _annotation(layout)
+    module.recompile()
+    module.eval()
+    if path is not None:
+        _write_onnx(module, layout.decode(inputs), spaces, path)
+    return module
+
+
+def _recorded(network: Network, inputs: Tensor) -> fx.GraphModule:
+    """Record a map from weights and any number of rows like `inputs` to outputs, and check it."""
+    with torch.no_grad():
+        expected = network(inputs)  # Also fills the caches, which must not come to hold traced tensors.
+
+    def outputs(weights: Tensor, rows: Tensor) -> Tensor:
+        return network.q(weights.view(network.q.size), rows.view(-1, inputs.shape[1]))
+
+    graph = make_fx(outputs, tracing_mode="symbolic", _allow_non_fake_inputs=True)(network.weights, inputs)
+    graph.graph.eliminate_dead_code()
+    for node in graph.graph.nodes:
+        if node.op == "call_function" and hasattr(node.target, "overloadpacket"):
+            _make_portable(node)
+    graph.recompile()
+    for rows in (slice(1), slice(None), [0, 1, 2] * 5):
+        found, tolerance = graph(network.weights, inputs[rows]), 1e-4 * float(expected.abs().max())
+        torch.testing.assert_close(found, expected[rows], rtol=1e-4, atol=tolerance)
+    return graph
+
+
+def _make_portable(node: Any) -> None:
+    """Call an operator in a way that TorchScript compiles, and in which tracing leaves the batch size free.
+
+    Tracing follows a size through Tensor's methods and Torch's functions, but not through ``torch.ops``.
+    """
+    name, node.target = node.target.overloadpacket.__name__, node.target.overloadpacket
+    sized = any(isinstance(x.meta.get("val"), torch.SymInt) for x in (node, *node.all_input_nodes))
+    name = "reshape" if name in ("view", "_unsafe_view") else name.removeprefix("sym_")
+    if (sized or name == "reshape") and hasattr(Tensor, name):
+        node.op, node.target = "call_method", name
+    elif sized and hasattr(torch, name):
+        node.target = getattr(torch, name)
 
 
 class _Structured(nn.Module):
     """Feeds observations in their own structure, with any leading axes, to a graph over flat rows."""
 
-    def __init__(self, graph: nn.Module, weights: Tensor, layout: Layout, actions: int) -> None:
+    def __init__(self, graph: nn.Module, weights: nn.Parameter, layout: Layout, finish: nn.Module) -> None:
         super().__init__()
-        self.q, self.weights = graph, nn.Parameter(weights)
-        self.layout, self.actions = layout, actions
+        self.q, self.weights, self.layout, self.finish = graph, weights, layout, finish
 
     def forward(self, obs: Any) -> Tensor:
-        inputs = self.layout.encode(obs)
-        values = self.q(self.weights, inputs.reshape(-1, self.layout.inputs).contiguous())
-        return values.reshape(inputs.shape[:-1] + (self.actions,))  # noqa: RUF005 - a traced shape cannot unpack
+        inputs = self.layout.encode(obs).unsqueeze(0)
+        outputs = self.q(self.weights, inputs.flatten(0, -2).contiguous())
+        return self.finish(outputs).unflatten(0, inputs.shape[:-1]).squeeze(0)
 
 
-def export(source: Source, spaces: Spaces, path: PathLike | None, *, policy: bool) -> nn.Module:
-    """Record a Q-function's operations in a `torch.fx.GraphModule` on the CPU.
+class _Actions(nn.Module):
+    """Turns a policy's outputs ``(n, width)`` into the environment's own actions, as `ActionCodec` does."""
 
-    The module maps observations, as tensors in the environment's own structure with any leading
-    axes, to action values ``(..., actions)``. Its one parameter is ``weights``.
-    """
-    q, weights, layout = (
-        source.q_network.q,
-        source.q_network.weights.clone(),
-        layout_of(spaces.observation_space),
-    )
-    # The tracer takes equal sizes for one variable, so the count of rows must be unlike the others.
-    obs = probes(spaces, min({5, 7, 11} - {spaces.inputs, q.size}))
-    with torch.no_grad():
-        expected = q(weights, obs)  # Also fills the caches, which must not come to hold traced tensors.
+    low: Tensor
+    high: Tensor
 
-    def values(flat: Tensor, rows: Tensor) -> Tensor:
-        return q(flat.view(q.size), rows.view(-1, spaces.inputs))
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.codec: Any = spaces.action_codec
+        self.shape = list(spaces.action_space.shape or ())
+        for name, end in zip(("low", "high"), entries(spaces.action_space), strict=False):
+            self.register_buffer(name, torch.as_tensor(end.astype(spaces.action_space.dtype)))
+        self.dtype = self.low.dtype
 
-    try:
-        graph = make_fx(values, tracing_mode="symbolic", _allow_non_fake_inputs=True)(weights, obs)
-        graph.graph.eliminate_dead_code()
-        graph.recompile()
-        module = fx.symbolic_trace(_Structured(graph, weights, layout, q.actions)).eval()
-        for rows in (slice(1), slice(None), [0, 1, 2] * 5):
-            torch.testing.assert_close(
-                module(layout.decode(obs[rows])),
-                expected[rows],
-                rtol=1e-4,
-                atol=1e-4 * float(expected.abs().max()),
-            )
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise ValueError(
-            f"{q} cannot be recorded as a fixed graph, which happens when a module of yours branches on its "
-            "input or leaves Torch. Use agent.save, and agent.predict after loading."
-        ) from error
-    return module
+    def forward(self, outputs: Tensor) -> Tensor:
+        if isinstance(self.codec, BoxCodec):
+            exact = outputs.to(self.dtype) if self.dtype.is_floating_point else outputs.round()
+            actions = exact.maximum(self.low).minimum(self.high)
+        else:
+            actions = torch.stack([outputs[:, part].argmax(-1) for part in self.codec.parts], -1) + self.low
+        return actions.to(self.dtype).reshape([-1, *self.shape])
+
+
+def _annotation(layout: Layout) -> Any:
+    """Give the type of an observation, which TorchScript needs."""
+    parts = tuple(map(_annotation, layout.parts))
+    if layout.keys:
+        return dict[str, parts[0] if len(set(parts)) == 1 else Any]  # type: ignore[misc]
+    return tuple[parts] if parts else Tensor  # type: ignore[valid-type]
+
+
+def _write_onnx(module: nn.Module, example: Any, spaces: Spaces, path: PathLike) -> None:
+    """Write a model with a batch axis. Its output is ``action``, and its inputs are named by their keys."""
+    onnx_package("onnxscript")
+    names = [name or "obs" for name, _ in leaves(spaces.observation_space)]
+    batch = torch.export.Dim("batch")
+    with atomic(path) as temporary, warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module,
+            (),
+            temporary,
+            kwargs={"obs": example},
+            input_names=names,
+            output_names=["action"],
+            dynamic_shapes={"obs": tree_map(lambda _: {0: batch}, example)},
+            external_data=False,
+            dynamo=True,
+            verbose=False,
+        )

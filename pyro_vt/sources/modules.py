@@ -1,18 +1,21 @@
 """Sources from Torch modules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
+from gymnasium import spaces as gs
 from torch import Tensor, nn
 
-from pyro_vt.core.source import Source
-from pyro_vt.core.spaces import Spaces
+from pyro_vt.core.source import Source, chosen_names
+from pyro_vt.core.spaces import Spaces, entries, parts_of
 from pyro_vt.models import ACTIVATIONS, MLP, Features, Layout, ModuleQ
-from pyro_vt.sources.arguments import Modules, chosen_names, module_list
-from pyro_vt.sources.layouts import layout_of, probes
+from pyro_vt.sources.sb3 import arrangement
+
+Modules = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
 
 PROBE_SCALES = (None, 1e-2, 1.0, 1e2, 1e4)
 """A module counts as a plain network only if it acts like one within the bounds and far outside them."""
@@ -65,7 +68,8 @@ def _source(name: str, module: nn.Module, spaces: Spaces) -> Source:
 def _wrapped(name: str, module: nn.Module, spaces: Spaces) -> ModuleQ:
     """Find whether a module takes observations as the environment gives them, or flat and one-hot."""
     faults = []
-    for layout in dict.fromkeys([layout_of(spaces.observation_space), Layout((spaces.inputs,))]):
+    structured = layout_of(spaces.observation_space, getattr(module, "observation_space", None))
+    for layout in dict.fromkeys([structured, Layout((spaces.inputs,))]):
         try:
             return ModuleQ(module, layout)
         except Exception as error:  # The user's code can fail in any way.
@@ -104,3 +108,50 @@ def _as_mlp(q: ModuleQ, spaces: Spaces) -> tuple[MLP, Tensor] | None:
 
 def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((actual - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def module_list(modules: Modules) -> list[nn.Module]:
+    """Accept one module, several, or a mapping to them."""
+    if isinstance(modules, Mapping):
+        modules = modules.values()
+    several = isinstance(modules, nn.ModuleList) or (
+        isinstance(modules, Iterable) and not isinstance(modules, nn.Module)
+    )
+    found: list[Any] = list(modules) if several else [modules]  # type: ignore[arg-type]
+    for module in found:
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"Expected instances of torch.nn.Module, got {module!r:.80}. "
+                "Of a Stable-Baselines3 DQN, pass model.q_net."
+            )
+    return found
+
+
+def layout_of(space: gym.Space[Any], declared: Any = None) -> Layout:
+    """Describe the structure of a space's observations.
+
+    Stable-Baselines3's networks have `declared` the space that they take, whose images may be rearranged.
+    """
+    if parts := parts_of(space):
+        each = (layout_of(part, parts_of(declared).get(key)) for key, part in parts.items())
+        return Layout(parts=tuple(each), keys=tuple(parts) if isinstance(space, gs.Dict) else ())
+    if (order := arrangement(space, declared)) is not None and order.shape != space.shape:
+        return Layout(order.shape, order=tuple(order.ravel().tolist()))
+    low, high, categorical = entries(space)
+    categories = tuple(map(range, low[categorical].astype(int), high[categorical].astype(int) + 1))
+    return Layout(tuple(map(int, space.shape or ())), categories)
+
+
+def probes(spaces: Spaces, count: int, scale: float | None = None) -> Tensor:
+    """Draw encoded observations ``(count, inputs)``, the same ones on every call.
+
+    They lie within the bounds, or if `scale` is given, within that of zero whatever the bounds.
+    """
+    layout = layout_of(spaces.observation_space)
+    if scale is None:
+        low = np.where(spaces.low > -1e6, spaces.low, np.minimum(spaces.high, 1) - 2)
+        high = np.where(spaces.high < 1e6, spaces.high, np.maximum(low, -1) + 2)
+    else:
+        low, high = np.full(spaces.inputs, -scale), np.full(spaces.inputs, scale)
+    draws = np.random.default_rng(0).uniform(low, high, (count, spaces.inputs))
+    return layout.encode(layout.decode(torch.as_tensor(draws)))

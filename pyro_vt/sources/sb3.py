@@ -11,13 +11,11 @@ import torch
 from gymnasium import spaces as gs
 from torch import Tensor
 
-from pyro_vt.core.source import Network, Source
+from pyro_vt.core.source import Network, Source, named_files
 from pyro_vt.core.spaces import Array, Spaces, entries
 from pyro_vt.core.storage import PathLike
 from pyro_vt.models import ACTIVATIONS, MLP, Bounded, ConvNet, Ensemble, Features, Image, Standardised
-from pyro_vt.sources.archives import INCONSISTENT, Archive
-from pyro_vt.sources.arguments import named_files
-from pyro_vt.sources.normalisation import Statistics, members, statistics_for
+from pyro_vt.sources.archives import INCONSISTENT, Archive, members, statistics_for
 
 BY_HAND = (
     "Load it with Stable-Baselines3, and pass a DQN's model.q_net to Sources.from_modules, or "
@@ -177,7 +175,7 @@ class _Reader:
         observed = fitted[None] if None in fitted else gs.Dict(list(fitted.items()))  # type: ignore[arg-type]
         self.spaces.require_match(Spaces(observed, self.stored.action_space), "the archive")
         self.arrays = archive.weights()
-        self.statistics: Statistics = statistics_for(archive, self.stored.observation_space, statistics)
+        self.statistics = statistics_for(archive, self.stored.observation_space, statistics)
 
     def source(self, name: str) -> Source:
         structure, scale, actions = self.structure, self.statistics.reward_scale, self.spaces.actions
@@ -323,4 +321,5 @@ def _standardiser(affine: Array) -> Standardised | None:
     if (affine == _UNCHANGED).all():
         return None
     centre, scale, bound = map(tuple, affine.tolist())
-    return Standardised(len(centre), centre, scale, None if min(bound) == np.inf else bound)
+    clip = bound if len(set(bound)) > 1 else bound[0]
+    return Standardised(len(centre), centre, scale, None if clip == np.inf else clip)

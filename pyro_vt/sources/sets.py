@@ -15,12 +15,12 @@ from pyro_vt.core import display, families
 from pyro_vt.core.identity import without_code
 from pyro_vt.core.runtime import torch_defaults
 from pyro_vt.core.settings import import_object, require_known
-from pyro_vt.core.source import Function, Network, Policy, Source, common_architecture
+from pyro_vt.core.source import Function, Network, Policy, Source, chosen_names, common_architecture
 from pyro_vt.core.spaces import Array, Spaces, layout
 from pyro_vt.core.storage import PathLike, State, load_state, reading, save_state
 from pyro_vt.models import MissingModuleError, QFunction, rebuild
-from pyro_vt.sources.arguments import Modules, chosen_names, module_list
-from pyro_vt.sources.modules import from_modules
+from pyro_vt.sources.modules import Modules, from_modules, module_list
+from pyro_vt.sources.onnx import Onnx, from_onnx
 from pyro_vt.sources.sb3 import from_sb3
 from pyro_vt.sources.training import train
 
@@ -99,6 +99,13 @@ class Sources:
         """Copy Torch modules; see `pyro_vt.sources.modules.from_modules` for the options."""
         with torch_defaults():
             return cls._gathered(*from_modules(modules, env, **options))
+
+    @classmethod
+    def from_onnx(
+        cls, paths: PathLike | Iterable[PathLike], env: gym.Env[Any, Any] | Spaces, **options: Any
+    ) -> "Sources":
+        """Read ONNX policies; see `pyro_vt.sources.onnx.from_onnx` for the options."""
+        return cls._gathered(*from_onnx(paths, env, **options))
 
     @classmethod
     def from_policies(
@@ -338,17 +345,17 @@ def _by_name(policies: Policies) -> dict[str, Callable[[Any], Any]]:
 
 
 def _rebuilt(member: State, modules: Sequence[Any], functions: Mapping[str, Callable[[Any], Any]]) -> Source:
-    def part(spec: State | None) -> Policy | None:
-        match spec and spec["kind"]:
-            case None:
-                return None
+    def part(spec: State) -> Policy:
+        match spec["kind"]:
             case "Network":
-                return Network(rebuild(spec["q"], modules), torch.as_tensor(spec["weights"]))  # type: ignore[index]
+                return Network(rebuild(spec["q"], modules), torch.as_tensor(spec["weights"]))
             case "Function":
-                return _function(spec, functions)  # type: ignore[arg-type]
-        raise ValueError(f"this release knows no policy of the kind {spec['kind']!r}")  # type: ignore[index]
+                return _function(spec, functions)
+            case "Onnx":
+                return Onnx(spec["content"].tobytes(), spec["output"])
+        raise ValueError(f"this release knows no policy of the kind {spec['kind']!r}")
 
-    parts: dict[str, Any] = {key: part(member[key]) for key in _DESCRIBED[1:]}
+    parts: dict[str, Any] = {key: member[key] and part(member[key]) for key in _DESCRIBED[1:]}
     if member["q"] is not None:
         parts |= {"q": rebuild(member["q"], modules), "weights": torch.as_tensor(member["weights"])}
     return Source(**member | parts)

@@ -18,10 +18,9 @@ from pyro_vt.core.loop import Loop, evaluate
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import whole
-from pyro_vt.core.source import Source
+from pyro_vt.core.source import Source, chosen_names
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.models import MLP
-from pyro_vt.sources.arguments import chosen_names
 
 UNLIMITED_EVALUATION = 1_000
 """Length of an evaluation episode in an environment with no time limit."""

@@ -3,12 +3,16 @@ import sys
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces as gs
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import pyro_vt as vt
+from pyro_vt.core.source import Network, Source
+from pyro_vt.models import MLP, Bounded, Standardised
 
 ALONE = """
 import sys
@@ -98,3 +102,99 @@ def test_a_finished_agent_joins_a_set_as_it_was(method, tmp_path):
     joined = vt.Sources.load(tmp_path / "set", modules=Residual())[-1:]
     assert (len(sources), joined.names) == (4, [f"{method} agent"])
     np.testing.assert_array_equal(vt.Agent(agent.spaces, joined, method="mean").predict(obs), expected)
+
+
+VECTOR = gs.Box(-3, 3, (2,))
+TORQUES = gs.Box(np.float32([-0.2, 0.5]), np.float32([0.1, 2.0]))
+KEYED = gs.Dict(level=gs.Box(0, 9, (2, 2)), mode=gs.Discrete(3, start=1))
+quietly = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def following(observations, actions, squash=False):
+    """An agent whose one source is a random policy network."""
+    spaces = vt.Spaces(observations, actions)
+    q = MLP(
+        Standardised(spaces.inputs, (0.5,) * spaces.inputs, (2.0,) * spaces.inputs, 1.0), (9,), spaces.actions
+    )
+    weights = torch.randn(q.size, generator=torch.Generator().manual_seed(0))
+    q = Bounded(q, tuple(actions.low.tolist()), tuple(actions.high.tolist()), True, 2.0) if squash else q
+    return vt.Agent(spaces, vt.Sources([Source("net", policy=Network(q, weights))], spaces), seed=0)
+
+
+def batch_of(space, count):
+    batched = gym.vector.utils.batch_space(space, count)
+    batched.seed(count)
+    return batched.sample()
+
+
+@quietly
+@pytest.mark.parametrize(
+    ("observations", "actions", "squash"),
+    [
+        (VECTOR, gs.Discrete(4, start=-1), False),
+        (VECTOR, TORQUES, True),
+        (gs.Discrete(5), TORQUES, False),
+        (KEYED, gs.MultiDiscrete([[2, 3], [4, 2]], start=[[0, 1], [5, 0]]), False),
+        (gs.Tuple([VECTOR, gs.MultiBinary(2)]), gs.Box(-2, 2, (2, 2), np.int32), False),
+        (VECTOR, gs.Box(-0.1, 0.1, (), float), False),
+    ],
+)
+def test_an_exported_policy_gives_the_agents_actions_also_traced_and_scripted(observations, actions, squash):
+    agent, one = (
+        following(observations, actions, squash),
+        tree_map(torch.as_tensor, batch_of(observations, 1)),
+    )
+    obs = batch_of(observations, 30)
+    expected = torch.as_tensor(agent.predict(obs))
+
+    module = agent.export(policy=True)
+
+    for form in (module, agent.export(), torch.jit.trace(module, (one,)), torch.jit.script(module)):
+        torch.testing.assert_close(form(tree_map(torch.as_tensor, obs)), expected)
+    assert module(tree_map(lambda x: x[0], one)).numpy() in actions
+
+
+@quietly
+@pytest.mark.parametrize("method", ["fvt", "gpi", "1-mgvt"])
+def test_values_traced_on_one_row_serve_any_batch(method):
+    agent, obs = rooms_agent(method, own=method != "1-mgvt"), 10 * torch.rand(3, 2)
+    values, policy = agent.export(), agent.export(policy=True)
+
+    for module in (values, policy):
+        torch.testing.assert_close(torch.jit.trace(module, obs[:1])(obs), module(obs))
+        torch.testing.assert_close(torch.jit.script(module)(obs), module(obs))
+    assert policy(obs).tolist() == values(obs).argmax(-1).tolist() == agent.predict(obs.numpy()).tolist()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: following(KEYED, TORQUES, True),
+        lambda: following(VECTOR, gs.MultiDiscrete([2, 3])),
+        lambda: rooms_agent("fvt"),
+    ],
+)
+def test_an_onnx_export_gives_the_agents_actions_and_is_a_source(build, tmp_path):
+    agent = build()
+
+    agent.export(tmp_path / "policy.onnx")
+
+    (file,) = tmp_path.iterdir()
+    session, sources = onnxruntime.InferenceSession(file), vt.Sources.from_onnx(file, agent.spaces)
+    for count in (1, 12):
+        obs = batch_of(agent.spaces.observation_space, count)
+        (actions,) = session.run(["action"], obs if isinstance(obs, dict) else {"obs": np.float32(obs)})
+        np.testing.assert_allclose(actions, agent.predict(obs), atol=1e-5)
+        np.testing.assert_allclose(sources.actions(obs)[0], actions, atol=1e-6)
+
+
+def test_what_cannot_be_exported_is_named(tmp_path):
+    env = gym.make("CartPole-v1")
+    agent = vt.Agent(env, vt.Sources.from_policies({"lean": lambda obs: int(obs[2] > 0)}, env))
+
+    for path in (None, tmp_path / "policy.onnx"):
+        with pytest.raises(ValueError, match="your own function 'lean'"):
+            agent.export(path)
+    with pytest.raises(ValueError, match=r"writes \.onnx files"):
+        following(VECTOR, TORQUES).export(tmp_path / "policy.pt")
+    assert not list(tmp_path.iterdir())

@@ -217,6 +217,19 @@ def test_the_remedy_for_own_code_works():
     torch.testing.assert_close(our_values(sources, observations), their_values(model, observations))
 
 
+@pytest.mark.parametrize(
+    ("space", "policy"),
+    [(gs.Box(0, 255, (7, 7, 3), np.uint8), "MlpPolicy"), (gs.Dict(a=VECTOR, eye=IMAGE), "MultiInputPolicy")],
+)
+def test_a_q_net_gets_images_with_their_channels_where_it_takes_them(space, policy, tmp_path):
+    model, observations = dqn(Noise(space), policy), samples(space, 3)
+
+    vt.Sources.from_modules(model.q_net, Noise(space)).save(tmp_path / "set")
+    sources = vt.Sources.load(tmp_path / "set", modules=model.q_net)
+
+    torch.testing.assert_close(our_values(sources, observations), their_values(model, observations))
+
+
 TORQUES = gs.Box(np.float32([-3.0, 0.5]), np.float32([1.0, 2.0]))
 THREE = gs.Discrete(3)
 ON = {"n_steps": 16}
