@@ -335,7 +335,7 @@ def members(space: gym.Space[Any]) -> dict[str | None, gym.Space[Any]]:
 
 def statistics_for(archive: Archive, space: gym.Space[Any], given: Any) -> Statistics:
     """Return the statistics `given`, or those beside the archive. Raise if it needs some and has none."""
-    if given is False:
+    if given is False or (given is None and _never_normalised(archive)):
         return Statistics()
     if given is None:
         given, its_own = _file_beside(archive.path)
@@ -368,7 +368,8 @@ def _file_beside(path: Path) -> tuple[Path | None, bool]:
         return zoo, True
     files = [x for x in sorted(path.parent.glob("*.pkl")) if words(x) <= words(path) and _holds_statistics(x)]
     if not files and re.fullmatch(_CHECKPOINT, path.stem):
-        files = sorted(path.parent.glob("*/vecnormalize.pkl"))  # The RL Zoo's, for the whole run.
+        # The RL Zoo keeps one for the whole run, in a folder that holds no model of its own.
+        files = [x for x in sorted(path.parent.glob("*/vecnormalize.pkl")) if not any(x.parent.glob("*.zip"))]
     if not files:
         return None, False
     best = max(files, key=lambda file: len(words(file)))
@@ -389,6 +390,11 @@ def _holds_statistics(file: Path) -> bool:
 def _on_policy(archive: Archive) -> bool:
     """Say whether it had no replay. Such a model keeps a raw observation only under ``VecNormalize``."""
     return "buffer_size" not in archive.data
+
+
+def _never_normalised(archive: Archive) -> bool:
+    trained = archive.data.get("_last_obs") is not None
+    return _on_policy(archive) and trained and archive.data.get("_last_original_obs") is None
 
 
 def _last_observations(archive: Archive, space: gym.Space[Any]) -> dict[str | None, list[Array]]:
@@ -430,7 +436,7 @@ def _shifted(seen: Array, raw: Array) -> bool:
 def _contradicts(archive: Archive, space: gym.Space[Any], statistics: Statistics) -> bool:
     """Say whether the archive shows that its observations were not normalised by these statistics."""
     if _on_policy(archive):
-        return archive.data.get("_last_obs") is not None and archive.data.get("_last_original_obs") is None
+        return _never_normalised(archive)
     with_them = without = 0.0
     for key, (seen, raw) in _last_observations(archive, space).items():
         if (affine := statistics.affine(space, key)) is not None:

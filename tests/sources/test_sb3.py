@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -529,7 +530,12 @@ def test_statistics_that_may_be_anothers_are_never_applied(normalised, tmp_path)
 
     with pytest.raises(ValueError, match="normalisation="):
         vt.Sources.from_sb3(paths[0])
+    paths[0].unlink()
     assert_same_actions(vt.Sources.from_sb3(paths[1]), plain, samples(VECTOR))
+    (tmp_path / "outer").mkdir()
+    shutil.copytree(tmp_path, tmp_path / "outer" / "run", ignore=shutil.ignore_patterns("outer"))
+    with pytest.raises(ValueError, match="normalisation="):
+        vt.Sources.from_sb3(rewritten(archive, tmp_path / "outer" / "best_model.zip"))
 
 
 def test_statistics_are_read_as_data(normalised, tmp_path):
