@@ -82,6 +82,18 @@ class ActionCodec(ABC):
     def limits(self, allowed: Any) -> Array:
         """Check what a user or an environment says is allowed."""
 
+    def limit(self, allowed: Any) -> Array | None:
+        """Check what is allowed in one step. None allows everything."""
+        if allowed is None:
+            return None
+        if (limits := self.limits(allowed)).size != self.unlimited.size:
+            raise ValueError(f"allowed must describe one step, got {allowed!r:.80}.")
+        return limits.reshape(self.unlimited.shape)
+
+    def bounds_of(self, space: gym.Space[Any]) -> Any:
+        """Say, as ``allowed``, what another task of the family takes, if its bounds are narrower."""
+        return None
+
     @abstractmethod
     def choose(self, outputs: Array, allowed: Array | None) -> Array:
         """Give the allowed actions that a policy's `outputs` like best."""
@@ -239,6 +251,11 @@ class BoxCodec(ActionCodec):
         if not (inner[0] <= inner[1] if self._whole else low <= high).all():
             raise ValueError(f"The limits {allowed!r:.80} allow no action in {self.space}.")
         return np.stack([np.where(inner[0] <= inner[1], x, self._rounded(low)) for x in inner], -2)
+
+    def bounds_of(self, space: gym.Space[Any]) -> Any:
+        assert isinstance(space, gs.Box)
+        narrower = (space.low > self.space.low).any() or (space.high < self.space.high).any()
+        return (space.low, space.high) if narrower else None
 
     def _rounded(self, values: Array) -> Array:
         return np.rint(values) if self._whole else values.astype(self.space.dtype).astype(float)

@@ -1,5 +1,6 @@
 """What every kind of agent does: one run of a learner, with no ``runs`` axis in sight."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -101,11 +102,13 @@ class BaseAgent:
         setup = Setup(self.spaces, [Seed(self.seed)], [sources], gamma, self._envs, device)
         self.learner: BatchLearner = Method.named(method, self.methods).build(setup, settings)
         self._loop = Loop(self.learner, getattr(method, "__name__", str(method)))
-        self._loop.experience = self._experience = Experience()
+        self._loop.experience = self._experience = Experience(self.spaces)
         self._turns, self._learning = Turns(), False
         self._origin: Path | None = None  # The file that it was loaded from.
-        self._paid = 0  # Steps that a checkpoint brought along, and that no call has asked for yet.
-        self._fitted: list[Steps] = []  # Logs that a checkpoint with later steps may turn out to lack.
+        self._paid = np.zeros(
+            0, np.uint32
+        )  # Checksums of a checkpoint's steps that no call has asked for yet.
+        self._fitted: list[Log] = []  # Logs that a checkpoint with later steps may turn out to lack.
 
     @property
     def env(self) -> gym.Env[Any, Any] | None:
@@ -119,6 +122,13 @@ class BaseAgent:
                 self.spaces.require_match(Spaces.of(env), "the environment")
             self._envs[:] = [] if env is None or isinstance(env, Spaces) else [env]
             self._task = task_of(self._envs[0]) if self._envs else self._task
+            self._loop.environments.restore_statistics()
+
+    def _or_bounds(self, allowed: Any) -> Any:
+        """Keep to the bounds of an environment that was assigned, where nothing else is said."""
+        if allowed is not None or self.env is None:
+            return allowed
+        return self.spaces.action_codec.bounds_of(self.env.action_space)
 
     @contextmanager
     def _changing(self, what: str) -> Iterator[None]:
@@ -157,11 +167,15 @@ class BaseAgent:
             allowed: A 0 or 1 for each Discrete action, or for each choice of each MultiDiscrete entry.
                 For a Box, a pair ``(low, high)`` that narrows it for this step.
         """
-        packed, limits = self.spaces.pack(obs), _one_limit(self.spaces, allowed)
+        codec = self.spaces.action_codec
+        packed, limits = self.spaces.pack(obs), codec.limit(self._or_bounds(allowed))
         with self._changing("Calling act"), self.learner.context():
             self._arrive(packed)
-            self._loop.environments.allowed[0] = None if limits is None else limits[0]
-            return self.spaces.action_codec.unpack(self.learner.act(packed[None], limits)[0])
+            environments = self._loop.environments
+            if limits is not None or environments.allowed[0] is not None:
+                environments.forget()  # So that `learn` never takes these limits for the environment's.
+            environments.allowed[0] = limits
+            return codec.unpack(self.learner.act(packed[None], None if limits is None else limits[None])[0])
 
     def observe(
         self,
@@ -195,11 +209,15 @@ class BaseAgent:
         except ValueError as error:
             raise ValueError(f"At step {self.history.steps + 1}: {error}") from None
         with self._changing("Calling observe"):
-            self._arrive(packed)
             environments = self._loop.environments
-            environments.forget()
             allowed = None if (limits := environments.allowed[0]) is None else limits[None]
-            self._loop.observe(as_steps(self.spaces, packed[None], allowed, taken[None], [outcome]))
+            steps = as_steps(self.spaces, packed[None], allowed, taken[None], [outcome])
+            held, self._paid = self._paid[:1], self._paid[1:]
+            if len(held) and held == checksums(steps):
+                return
+            self._arrive(packed)
+            environments.forget()
+            self._loop.observe(steps)
             environments.follow(0, outcome)
 
     def _arrive(self, packed: Array) -> None:
@@ -221,7 +239,7 @@ class BaseAgent:
         steps = log.steps(self.spaces)
         with self._changing("Calling fit"):
             self._fit(steps)
-            self._fitted += [steps] * (self.env is not None)
+            self._fitted += [log] * (self.env is not None)
 
     def _fit(self, log: Steps) -> None:
         sums = checksums(log)
@@ -232,7 +250,7 @@ class BaseAgent:
         if unseen.any():
             with self.learner.context():
                 self.learner.fit(log)
-            self._experience.logs.append(sums)
+            self._experience.add_log(sums)
 
     def learn(
         self,
@@ -272,9 +290,9 @@ class BaseAgent:
                 )
             if file is not None:
                 self._catch_up_with(file.path)
-                steps, self._paid = max(steps - self._paid, 0), max(self._paid - steps, 0)
                 self.save(file.path)  # A path that cannot be written is found before any step is paid for.
             self._fitted = []
+            steps, self._paid = max(steps - len(self._paid), 0), self._paid[steps:]
             watchers = [] if callback is None else [callback]
             if tensorboard is not None:
                 watchers.insert(0, stack.enter_context(closing(Board(tensorboard, self.history.steps))))
@@ -301,9 +319,9 @@ class BaseAgent:
         """Become the agent in a checkpoint, if that is this one with more experience. Refuse another's."""
         if not path.exists() or (path.is_file() and not path.stat().st_size):
             return
-        state, own = load_state(path, self.kind), self._description()
+        own, theirs = self._description(), self._experience_in(path)
+        state = load_state(path, self.kind, list(own))
         with reading(path, self.kind):
-            theirs = Experience.from_state(state["experience"])
             ahead = not self._experience.holds(theirs)
             free = (
                 {"environment", "seed"}
@@ -322,8 +340,9 @@ class BaseAgent:
             )
         if not ahead:
             return
-        refitted = Experience.from_state(state["experience"])
-        refitted.logs += map(checksums, self._fitted)
+        state, logs = load_state(path, self.kind), [log.steps(self.spaces) for log in self._fitted]
+        theirs, refitted = (Experience.from_state(state["experience"], self.spaces) for _ in range(2))
+        refitted.logs += map(checksums, logs)
         if not refitted.holds(self._experience):
             raise ValueError(
                 f"{path} and this agent each hold experience that the other lacks. Choose another."
@@ -333,11 +352,12 @@ class BaseAgent:
             learner = Method.named(self.method, self.methods).create(setup, self.learner.settings)
             loop = Loop(learner, self.history.method, self.history.window)
             loop.load_state_dict(state["loop"])
-        self._paid += loop.history.steps - self.history.steps
+        self._paid = np.append(self._paid, theirs.lived[self.history.steps :])
         self.seed, self.learner, self._loop = state["seed"], learner, loop
         self._loop.experience = self._experience = theirs
         logger.warning("Continuing from step %d, which %s holds.", self.history.steps, path)
-        for log in self._fitted:
+        loop.environments.restore_statistics()
+        for log in logs:
             if theirs.unseen(checksums(log)).any():
                 self._fit(log)
 
@@ -353,7 +373,7 @@ class BaseAgent:
         """Return the deployed policy's action, or an array of them for observations with leading axes."""
         packed, codec = self.spaces.pack_many(obs), self.spaces.action_codec
         leading, limits = packed.shape[:-1], None
-        if allowed is not None:
+        if (allowed := self._or_bounds(allowed)) is not None:
             limits = np.broadcast_to(codec.limits(allowed), leading + codec.unlimited.shape)
             limits = limits.reshape(1, -1, *codec.unlimited.shape).copy()
         with self._turns, self.learner.context():
@@ -416,7 +436,7 @@ class BaseAgent:
     def _experience_in(self, path: PathLike) -> Experience:
         state = load_state(path, self.kind, ["experience"])
         with reading(path, self.kind):
-            return Experience.from_state(state["experience"])
+            return Experience.from_state(state["experience"], self.spaces)
 
     def _loss_of(self, path: PathLike) -> str | None:
         """Say what would be lost by replacing the agent in a file, if anything."""
@@ -465,7 +485,7 @@ class BaseAgent:
         spaces = Spaces.from_state(state["spaces"])
         agent = cls(spaces, sources, seed=state["seed"], gamma=state["gamma"], **keywords)
         agent._loop.load_state_dict(state["loop"])
-        agent._loop.experience = agent._experience = Experience.from_state(state["experience"])
+        agent._loop.experience = agent._experience = Experience.from_state(state["experience"], spaces)
         agent._task = state["environment"]
         return agent
 
@@ -479,10 +499,15 @@ class BaseAgent:
         with self._turns:
             keywords = {**self.settings, "method": self.method, "device": self.learner.setup.device}
             state = copied(self._state() | {"sources": None})
-        return self._restored, (state, self.sources, keywords), {"env": self.env, "paid": self._paid}
+            rest = {
+                name: copy.copy(vars(self)[name])
+                for name in ("_envs", "_paid", "_fitted", "_origin", "_seed_given")
+            }
+        return self._restored, (state, self.sources, keywords), rest
 
     def __setstate__(self, state: State) -> None:
-        self._envs[:], self._paid = filter(None, [state["env"]]), state["paid"]
+        self._envs[:] = state.pop("_envs")  # The learner shares this list.
+        vars(self).update(state)
 
     def _facts(self) -> dict[str, object]:
         """List what a notebook shows of the agent."""
@@ -509,22 +534,14 @@ class Controller:
 
     def __call__(self, obs: Any, allowed: Any = None) -> Any:
         """Return the next action. `allowed` is as for `act`."""
-        packed, limits = self._spaces.pack(obs), _one_limit(self._spaces, allowed)
+        packed, limits = self._spaces.pack(obs), self._spaces.action_codec.limit(allowed)
         with self._context():
-            actions = self._follower(packed[None], limits, np.array([self._starting]))
+            actions = self._follower(
+                packed[None], None if limits is None else limits[None], np.array([self._starting])
+            )
         self._starting = False
         return self._spaces.action_codec.unpack(actions[0])
 
     def reset(self) -> None:
         """Forget what came before, at the start of a new episode."""
         self._starting = True
-
-
-def _one_limit(spaces: Spaces, allowed: Any) -> Array | None:
-    """Check what is allowed in one step, and give it a ``runs`` axis."""
-    if allowed is None:
-        return None
-    limits = spaces.action_codec.limits(allowed)
-    if limits.size != spaces.action_codec.unlimited.size:
-        raise ValueError(f"allowed must describe one step, got {allowed!r:.80}.")
-    return limits.reshape(1, *spaces.action_codec.unlimited.shape)

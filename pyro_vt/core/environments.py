@@ -1,5 +1,6 @@
 """The runs' environments, stepped together, with everything that they return checked and copied."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +50,7 @@ def checked_outcome(
             f"terminated and truncated must be true or false, got {terminated!r:.80} and {truncated!r:.80}."
         )
     try:
-        limits = None if next_allowed is None or terminated else spaces.action_codec.limits(next_allowed)
+        limits = None if terminated else spaces.action_codec.limit(next_allowed)
     except ValueError:
         if not truncated:  # Where no action follows, none need be legal.
             raise
@@ -109,18 +110,18 @@ class Environments:
         seed = self.seeds[run].integer(self.purpose, self.episodes[run])
         obs, info = self.envs[run].reset(seed=seed)
         self.episodes[run] += 1
-        allowed = self._allowed(run, info)
-        self.allowed[run] = None if allowed is None else self.spaces.action_codec.limits(allowed)
+        self.allowed[run] = self.spaces.action_codec.limit(self._allowed(run, info))
         self.obs[run] = self.spaces.pack(obs)
 
     def _allowed(self, run: int, info: dict[str, Any]) -> Any:
-        """Read Gymnasium's ``info["action_mask"]``, or else Stable-Baselines3's ``action_masks()``."""
+        """Read ``info["action_mask"]``, Stable-Baselines3's ``action_masks()``, or a Box's bounds."""
         if "action_mask" in info:
             return info["action_mask"]
         if run not in self._mask_methods:
             found = (getattr(layer, "action_masks", None) for layer in layers(self.envs[run]))
-            self._mask_methods[run] = next(filter(callable, found), None)
-        return self._mask_methods[run] and self._mask_methods[run]()
+            bounds = self.spaces.action_codec.bounds_of(self.envs[run].action_space)
+            self._mask_methods[run] = next(filter(callable, found), lambda: bounds)
+        return self._mask_methods[run]()
 
     def step(self, obs: Array, allowed: Array | None, actions: Array) -> Steps:
         """Take a packed action in each environment, from where `look` found it."""
@@ -152,20 +153,21 @@ class Environments:
         self._positions = []
 
     def resume(self) -> None:
-        """Drop the episode of each environment that no longer stands where `pause` left it.
-
-        A normalising wrapper that has seen nothing yet gets the `statistics` of the one it replaces.
-        """
+        """Drop the episode of each environment that no longer stands where `pause` left it."""
         self._mask_methods = {}
         for run, env in enumerate(self.envs):
             if self._positions[run : run + 1] != [position(env)]:
                 self.obs[run] = None
+        self.restore_statistics()
+
+    def restore_statistics(self) -> None:
+        """Give the `statistics` to each normalising wrapper that has seen less, unless its own are frozen."""
         for env, saved in zip(self.envs, self.statistics, strict=False):
             for (wrapper, name), own in zip(_normalisers(env), saved, strict=False):
-                if own["name"] == name and getattr(wrapper, name).count < 1:
-                    vars(getattr(wrapper, name)).update(
-                        {k: np.copy(x)[()] for k, x in own["moments"].items()}
-                    )
+                moments = getattr(wrapper, name)
+                enough = own["moments"]["count"] if wrapper.update_running_mean else 1
+                if own["name"] == name and moments.count < enough:
+                    vars(moments).update(copy.deepcopy(own["moments"]))
                     vars(wrapper).update({k: np.copy(x) for k, x in own["sums"].items()})
 
     def state_dict(self) -> State:

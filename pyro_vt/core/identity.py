@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from pyro_vt.core.learner import Steps
-from pyro_vt.core.spaces import Array, layers
+from pyro_vt.core.spaces import Array, Spaces, layers
 from pyro_vt.core.storage import State, digest
 
 _CODE = "$code"
@@ -146,13 +146,15 @@ def task_difference(first: State | None, second: State | None) -> str | None:
 
 def checksums(steps: Steps) -> Array:
     """Give a CRC-32 of each transition, which is the same whether it was lived or read from a log."""
-    columns = (steps.obs, steps.action, steps.reward, steps.next_obs, steps.terminated)
+    columns = (steps.obs, steps.action, steps.reward, steps.terminated, steps.next_obs)
     count = len(steps.reward)
     sums: list[int] = []
     for start in range(0, count, piece := 2**20 // steps.obs.shape[-1] + 1):
         rows = np.concatenate(
             [x.reshape(count, -1)[start : start + piece] for x in columns], axis=1, dtype=np.float32
         )
+        # A log need not say where a task ended.
+        rows[steps.terminated[start : start + piece], -steps.obs.shape[-1] :] = 0
         sums += map(zlib.crc32, np.add(rows, 0, order="C"))  # Adding turns -0.0 into 0.0.
     return np.array(sums, np.uint32)
 
@@ -160,11 +162,15 @@ def checksums(steps: Steps) -> Array:
 class Experience:
     """Which transitions one agent has taken in, as a checksum of each.
 
+    Args:
+        spaces: The agent's.
+
     Attributes:
         logs: Those of each log that was fitted.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, spaces: Spaces) -> None:
+        self._tabular = bool(spaces.entries[2].all())
         self._lived = bytearray()
         self._waiting: list[Steps] = []
         self.logs: list[Array] = []
@@ -187,18 +193,25 @@ class Experience:
             self._lived += checksums(Steps(*map(np.concatenate, columns))).tobytes()
             self._waiting = []
 
+    def add_log(self, log: Array) -> None:
+        """Count a log's rows, given their `checksums`, in place of any shorter copy of it."""
+        self.logs = [*(x for x in self.logs if not np.array_equal(x, log[: len(x)])), log]
+
     def unseen(self, log: Array) -> Array:
         """Say which of a log's rows, given their `checksums`, are not among the transitions held.
 
-        A run of rows is held if it repeats the start of an earlier log to the end of either, or if it
-        repeats `LEAST_OVERLAP` varied rows anywhere. Single transitions may well recur by chance.
+        Where transitions do not recur by chance, as with continuous observations, a row is held if any
+        transition equals it. Otherwise a run of rows is held if it repeats the start of an earlier log to
+        the end of either, or if it repeats `LEAST_OVERLAP` varied rows anywhere.
         """
-        unseen = np.ones(len(log), bool)
+        unseen, earlier = np.ones(len(log), bool), [self.lived, *self.logs]
+        if not self._tabular and not any(map(_recurs, [log, *earlier])):
+            return ~np.isin(log, np.concatenate(earlier))
         for held in self.logs:
             if np.array_equal(log[: len(held)], held[: len(log)]):
                 unseen[: len(held)] = False
         if len(log) >= LEAST_OVERLAP:
-            runs, known = _runs(log), np.concatenate([_runs(x) for x in (self.lived, *self.logs)])
+            runs, known = _runs(log), np.concatenate([_runs(x) for x in earlier])
             for start in np.flatnonzero(np.isin(runs, known)).tolist():
                 rows = slice(start, start + LEAST_OVERLAP)
                 if unseen[rows].any() and 2 * len(set(log[rows].tolist())) > LEAST_OVERLAP:
@@ -221,11 +234,16 @@ class Experience:
         return {"lived": self.lived, "logs": self.logs}
 
     @classmethod
-    def from_state(cls, state: State) -> "Experience":
+    def from_state(cls, state: State, spaces: Spaces) -> "Experience":
         """Restore `state_dict`."""
-        experience = cls()
+        experience = cls(spaces)
         experience._lived, experience.logs = bytearray(state["lived"].tobytes()), list(state["logs"])
         return experience
+
+
+def _recurs(sums: Array) -> bool:
+    """Say whether more than one transition in a hundred is a repeat."""
+    return len(np.unique(sums)) < 0.99 * len(sums)
 
 
 def _runs(sums: Array) -> Array:

@@ -49,7 +49,8 @@ class Loop:
         for run, obs in enumerate(environments.obs):
             if obs is None:
                 if self._chained[run]:
-                    self.learner.reset(run)
+                    with self.learner.context():
+                        self.learner.reset(run)
                 self.interrupt(run)
         try:
             for _ in range(steps):
@@ -110,7 +111,8 @@ class Loop:
         """End a run's episode where it stands, so that nothing joins it to the next."""
         if self._chained[run]:
             self._chained[run] = False
-            self.learner.interrupt(run)
+            with self.learner.context():
+                self.learner.interrupt(run)
             self.history.close(run)
 
     def state_dict(self) -> State:
@@ -144,7 +146,7 @@ def evaluate(
     """Run the greedy policy for `episodes` episodes per run, leaving the learner as it was.
 
     Every call meets the same episodes' seeds. The columns are those of `History.episodes`. Normalising
-    wrappers that have seen nothing yet are given the training environments' `statistics`.
+    wrappers that have seen less are given the training environments' `statistics`.
     """
     setup = learner.setup
     environments = make_environments(envs, setup.spaces, setup.seeds, "evaluation")
@@ -152,7 +154,8 @@ def evaluate(
     environments.resume()
     history = History(label, [seed.run for seed in setup.seeds], setup.gamma, window=max_steps)
     finished = np.zeros(setup.runs, int)
-    policy = learner.policy()
+    with learner.context():
+        policy = learner.policy()
     while finished.min() < episodes:
         starting = np.array([obs is None for obs in environments.obs])
         obs, allowed = environments.look()

@@ -33,6 +33,7 @@ class Memory:
         self.controller: Any = policy.code if owner else copy.deepcopy(policy.code)
         self._answered: deque[tuple[Array, Array]] = deque(maxlen=MOST_WAITING)
         self._started = False
+        self._as_given = {path: digest(x) for path, x in _plain_attributes(policy.fresh()).items()}
 
     def _answer_to(self, obs: Array) -> int | None:
         same = (np.array_equal(np.float32(seen), np.float32(obs)) for seen, _ in self._answered)
@@ -51,7 +52,8 @@ class Memory:
     def passed(self, obs: Array) -> Array:
         """Do the same for an observation whose transition is complete, so that it is new if it recurs."""
         outputs = self.see(obs)
-        del self._answered[self._answer_to(obs) or 0]
+        for _ in range((self._answer_to(obs) or 0) + 1):  # Any before it will never be reported.
+            self._answered.popleft()
         return outputs
 
     def reset(self) -> None:
@@ -61,7 +63,10 @@ class Memory:
 
     def copy(self) -> Any:
         """Return a controller that remembers what this one does, to imagine with."""
-        return copy.deepcopy(self.controller) if self._started else self.policy.fresh()
+        controller = copy.deepcopy(self.controller)
+        if not self._started:
+            controller.reset()
+        return controller
 
     def imagine(self, obs: Array) -> Array:
         """Give the outputs ``(n, width)`` that each of `obs` would get if it came next, changing nothing."""
@@ -73,11 +78,9 @@ class Memory:
         return self.policy.of_each([self.copy()], obs[None], self.spaces)[0]
 
     def state_dict(self) -> State:
-        """Return the controller's numbers and arrays that differ from a fresh one's."""
-        own, fresh = (_plain_attributes(x) for x in (self.copy(), self.policy.fresh()))
-        changed = [
-            [path, x] for path, x in own.items() if path not in fresh or digest(x) != digest(fresh[path])
-        ]
+        """Return the controller's numbers and arrays that have changed since it was given."""
+        own = _plain_attributes(self.controller)
+        changed = [[path, x] for path, x in own.items() if digest(x) != self._as_given.get(path)]
         return {"started": self._started, "answered": list(self._answered), "attributes": changed}
 
     def load_state_dict(self, state: State) -> None:
@@ -86,6 +89,7 @@ class Memory:
         self._answered = deque(map(tuple, state["answered"]), MOST_WAITING)
         self.controller.reset()
         for path, value in state["attributes"]:
+            self._as_given.pop(tuple(path), None)
             holder = self.controller
             for name in path[:-1]:
                 holder = _attributes(holder)[name]

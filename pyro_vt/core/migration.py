@@ -34,8 +34,8 @@ def _agent_from_1(state: State) -> None:
     if replay is not None and replay["total"] > history["steps"]:
         replay["logged"] = replay["total"] - history["steps"]
         size, rows = spaces.size, replay["rows"][0]
-        ordered = [rows[:, :size], rows[:, 2 * size : 2 * size + 2], rows[:, size : 2 * size]]
-        fields = np.hstack([*ordered, 1 - rows[:, 2 * size + 2, None]]) + np.float32(0)
+        obs, next_obs, outcome, continues, _ = np.split(rows, [size, 2 * size, 2 * size + 2, 2 * size + 3], 1)
+        fields = np.hstack([obs, outcome, 1 - continues, next_obs * continues]) + np.float32(0)
         logs.append(np.array(list(map(zlib.crc32, fields)), np.uint32))
     state["experience"] = {"lived": np.full(history["steps"], mark, np.uint32), "logs": logs}
     if "bandwidth" in state["settings"]:

@@ -152,7 +152,10 @@ class Spaces:
 
     def state_dict(self) -> dict[str, Any]:
         """Describe the spaces, with the order of any Dict's keys."""
-        return {"observation": self._description, "action": _describe(self.action_space)}
+        action = _describe(self.action_space)
+        if action["kind"] == "MultiDiscrete":  # It contains no action of a wider type than its own.
+            action["bounds"] = {"dtype": str(self.action_space.dtype)}
+        return {"observation": self._description, "action": action}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
@@ -277,7 +280,8 @@ def _build(description: Mapping[str, Any]) -> gym.Space[Any]:
         case "Discrete":
             return gs.Discrete(description["n"], start=description["start"])
         case "MultiDiscrete":
-            return gs.MultiDiscrete(description["nvec"], start=description["start"])
+            dtype = description.get("bounds", {}).get("dtype", "int64")
+            return gs.MultiDiscrete(description["nvec"], dtype, start=description["start"])
         case "MultiBinary":
             return gs.MultiBinary(description["shape"])
         case "Tuple":

@@ -133,7 +133,7 @@ def _blocks(
 ) -> Iterator[pd.DataFrame]:
     """Yield the `wanted` columns of numbered records as text, some rows at a time."""
     width = max(index for index, name in enumerate(header) if name) + 1
-    filled = ((number, record) for number, record in records if "".join(record).strip())
+    filled = ((number, record) for number, record in records if any(map(str.strip, record)))
     rows = 0
     while True:
         numbers: list[int] = []
@@ -150,7 +150,7 @@ def _blocks(
                     f"A cell that holds {delimiter!r} must be in quotes."
                 )
             numbers.append(number)
-            cells += [record[index] for index in wanted]
+            cells += map(record.__getitem__, wanted)
         if not numbers:
             break
         rows += len(numbers)
