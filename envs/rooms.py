@@ -1,6 +1,7 @@
 """Rooms joined by doors whose places the agent does not know."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,5 +93,40 @@ class Rooms(ScalarEnv):
         return canvas.pixels
 
 
-def _at_goal(x: float, y: float) -> bool:
+class RoomsBatch:
+    """One episode in each of many `Rooms`, stepped at once in NumPy. The caller keeps the time limit.
+
+    Args:
+        envs: They give the doors and the starts, and the first gives the noise. One may be listed often.
+    """
+
+    def __init__(self, envs: Sequence[Rooms]) -> None:
+        self.envs = envs
+        # Shape (2, episodes) each. A task with one wall has it twice.
+        self._doors, self._walls = np.array([(env._gaps[0], env._gaps[-1]) for env in envs]).T
+
+    def reset(self) -> NDArray[np.float64]:
+        """Start every episode, and return the positions ``(episodes, 2)``."""
+        self.state = np.array([env._start() for env in self.envs])
+        return self.state.copy()
+
+    def step(self, live: NDArray[Any], actions: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+        """Take an action in each of the episodes numbered `live`.
+
+        Returns:
+            The positions in those that go on; each one's reward; and whether it has terminated.
+        """
+        old, doors, walls = self.state[live], self._doors[:, live], self._walls[:, live]
+        noise = NOISE * self.envs[0].np_random.standard_normal(old.shape)
+        new = (old + np.take(MOVES, actions, axis=0) + noise).clip(0, SIZE)
+        (x, y), (x_next, y_next) = old.T, new.T
+        crosses = (y < walls) != (y_next < walls)
+        crossing = x + (x_next - x) * (walls - y) / np.where(crosses, y_next - y, 1)
+        blocked = (crosses & (abs(crossing - doors) > HALF_DOOR)).any(0)
+        self.state[live] = new = np.where(blocked[:, None], old, new)
+        arrived = _at_goal(*new.T)
+        return new[~arrived], arrived.astype(float), arrived
+
+
+def _at_goal(x: Any, y: Any) -> Any:
     return (SIZE - x) * (SIZE - x) + (SIZE - y) * (SIZE - y) < GOAL_RADIUS * GOAL_RADIUS

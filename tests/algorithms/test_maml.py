@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import pyro_vt as vt
-from pyro_vt.algorithms.maml.episodes import Episodes, Experience, advantages
-from pyro_vt.algorithms.maml.policy import Policy
-from pyro_vt.algorithms.maml.trpo import (
+from pyro_vt.algorithms.policy_gradient import (
     DAMPING,
     FISHER_STRIDE,
+    Episodes,
     MetaObjective,
-    conjugate_gradient,
+    Policy,
+    Samples,
+    advantages,
     trust_region_step,
 )
 from pyro_vt.models import MLP, Features
@@ -41,14 +42,14 @@ def lever(pays):
 def problem():
     generator = torch.Generator().manual_seed(0)
 
-    def experience():
+    def samples():
         features, advantage = (torch.randn(3, 30, *tail, generator=generator).double() for tail in [(2,), ()])
         action = torch.randint(3, (3, 30), generator=generator)
-        return Experience(features, action, advantage, torch.full_like(advantage, 1 / 30))
+        return Samples(features, action, advantage, torch.full_like(advantage, 1 / 30))
 
     policy = Policy(MLP(Features(2), (4,), 3), lr=0.5)
     weights = policy.network.initial(generator).double()
-    return policy, weights, MetaObjective(policy, weights, experience(), experience())
+    return policy, weights, MetaObjective(policy, weights, samples(), samples())
 
 
 def differences(function, x, h=1e-6):
@@ -86,12 +87,6 @@ def test_fisher_product_matches_the_covariance_of_the_scores(problem):
     torch.testing.assert_close(objective.fisher()(weights), fisher @ weights + DAMPING * weights)
 
 
-def test_conjugate_gradient_solves_a_small_system():
-    root = torch.randn(6, 6, generator=torch.Generator().manual_seed(0)).double()
-    matrix = root @ root.T + torch.eye(6)
-    torch.testing.assert_close(conjugate_gradient(matrix.mv, root[0]), torch.linalg.solve(matrix, root[0]))
-
-
 def test_outer_step_gains_within_its_trust_region(problem):
     _, weights, objective = problem
     gain, divergence = objective(trust_region_step(objective, weights, 0.01))
@@ -115,8 +110,8 @@ def test_padding_does_not_change_the_inner_step(problem):
     both = Episodes(obs, rng.integers(3, size=alive.shape), rng.random(alive.shape) * alive, alive)
 
     def step(episodes):
-        experience = Experience.of(episodes, Features(2), gamma=0.9, trace=0.9)
-        return policy.adapted(weights.expand(len(episodes.obs), -1), experience)
+        samples = Samples.of(episodes, Features(2), gamma=0.9, trace=0.9)
+        return policy.adapted(weights.expand(len(episodes.obs), -1), samples)
 
     alone = torch.cat([step(Episodes(*(x[task, None] for x in both))) for task in range(2)])
     torch.testing.assert_close(step(both), alone)
@@ -149,3 +144,15 @@ def test_a_saved_agent_continues_exactly(tmp_path):
 def test_missing_tasks_are_named():
     with pytest.raises(ValueError, match="meta_tasks"):
         vt.Agent(lever(1), method="maml")
+
+
+def test_meta_training_in_rooms_is_alike_in_a_batch_and_sees_wrappers():
+    def first_return(env):
+        tasks = {"doors": {"choice": [[2.0, 8.0], [7.0]]}, "random_start": 1.0}
+        agent = vt.Agent(env, method="maml", seed=0, meta_tasks=tasks, meta_iterations=1, episodes=150)
+        agent.learn(1)
+        return agent.learner.meta_returns[0]
+
+    plain = gym.make("pyro_vt/Rooms-v0", max_episode_steps=5)
+    doubled = gym.wrappers.TransformReward(gym.make(plain.spec), lambda reward: 2 * reward)
+    assert first_return(doubled) == pytest.approx(2 * first_return(plain), rel=0.3)

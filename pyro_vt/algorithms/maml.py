@@ -1,27 +1,30 @@
-"""``maml`` and ``maml-batch``: meta-train a policy, then adapt it to the target by policy gradient."""
+"""Model-agnostic meta-learning (Finn et al., 2017): policy gradient inside, TRPO outside."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import count, cycle, islice
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.envs.registration import EnvSpec
 from pydantic import Field, PositiveInt
 
-from pyro_vt.algorithms.maml.episodes import Episodes, Experience
-from pyro_vt.algorithms.maml.playground import Playground
-from pyro_vt.algorithms.maml.policy import Policy
-from pyro_vt.algorithms.maml.trpo import MetaObjective, trust_region_step
+from pyro_vt.algorithms.policy_gradient import Episodes, MetaObjective, Policy, Samples, trust_region_step
 from pyro_vt.algorithms.q_learner import new_network
 from pyro_vt.core import families
 from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.runtime import TorchLearner, TorchStreams
 from pyro_vt.core.seeds import Streams
 from pyro_vt.core.settings import Settings
-from pyro_vt.core.spaces import Array
+from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.envs import TaskDistribution
+from pyro_vt.envs.rooms import Rooms, RoomsBatch
+
+VECTORISED: dict[type, Callable[[Sequence[Any]], Any]] = {Rooms: RoomsBatch}
+"""For an environment's class, a stand-in for `_InTurn` that steps all episodes at once."""
 
 
 class MAMLSettings(Settings):
@@ -51,6 +54,89 @@ class MAMLSettings(Settings):
     trace: float = Field(1.0, ge=0, le=1)
     hidden: tuple[PositiveInt, ...] = Field((32, 32), min_length=1)
     grid: int | None = Field(None, ge=2)
+
+
+class RolloutCollector:
+    """Plays a batch of episodes in each of several tasks.
+
+    Args:
+        spec: The target's registration, whose keywords a task overrides. It needs a time limit.
+        spaces: The target's spaces.
+        episodes: Episodes in each task.
+        rng: Seeds the environments and draws the actions.
+    """
+
+    def __init__(self, spec: EnvSpec, spaces: Spaces, episodes: int, rng: np.random.Generator) -> None:
+        self.spec, self.spaces, self.episodes, self.rng = spec, spaces, episodes, rng
+        self.tasks: Sequence[Mapping[str, Any]] = ()
+        self.envs: list[gym.Env[Any, Any]] = []
+
+    def set_tasks(self, tasks: Sequence[Mapping[str, Any]]) -> None:
+        """Make the environments of the tasks that `collect` plays."""
+        if tasks == self.tasks:
+            return
+        self.close()
+        self.tasks, first = tasks, [self._make(task) for task in tasks]
+        for task, env in zip(tasks, first, strict=True):
+            self.spaces.require_match(Spaces.of(env), f"the task {task}")
+        vectorised = VECTORISED.get(type(first[0].unwrapped))
+        if (
+            vectorised
+            and not self.spec.additional_wrappers
+            and not any("max_episode_steps" in x for x in tasks)
+        ):
+            self.batch = vectorised([env.unwrapped for env in first for _ in range(self.episodes)])
+        else:
+            pairs = zip(tasks, first, strict=True)
+            self.batch = _InTurn(
+                [self._make(x) if i else env for x, env in pairs for i in range(self.episodes)]
+            )
+
+    def _make(self, task: Mapping[str, Any]) -> Any:
+        self.envs.append(env := gym.make(self.spec, disable_env_checker=True, **task))
+        env.reset(seed=int(self.rng.integers(2**32)))
+        return env
+
+    def collect(self, sample: Callable[[Array, Array], Array]) -> Episodes:
+        """Play every episode to its end. `sample` maps observations and uniform draws to actions."""
+        spaces, shape, horizon = self.spaces, (len(self.tasks), self.episodes), self.spec.max_episode_steps
+        assert horizon is not None
+        played = Episodes.empty((*shape, horizon), spaces.inputs)
+        obs, action, reward, alive = (x.reshape(-1, *x.shape[2:]) for x in played)
+        live, seen = np.arange(len(obs)), self.batch.reset()
+        for time in range(horizon):
+            obs[live, time], alive[live, time] = spaces.encode(spaces.pack_many(seen)), True
+            action[live, time] = chosen = sample(played.obs[:, :, time], self.rng.random(shape)).ravel()[live]
+            seen, reward[live, time], ended = self.batch.step(live, spaces.action_codec.unpack(chosen))
+            if not len(live := live[~ended]):
+                break
+        if not np.isfinite(played.reward).all():
+            raise ValueError("A reward in meta-training is NaN or infinite.")
+        return played
+
+    def close(self) -> None:
+        """Close the environments."""
+        while self.envs:
+            self.envs.pop().close()
+
+
+class _InTurn:
+    """Any environments, one for each episode, behind the interface of `RoomsBatch`."""
+
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]]) -> None:
+        self.envs = envs
+
+    def reset(self) -> list[Any]:
+        return [env.reset()[0] for env in self.envs]
+
+    def step(self, live: Array, actions: Array) -> tuple[list[Any], list[Any], Array]:
+        steps = [self.envs[index].step(x) for index, x in zip(live.tolist(), actions.tolist(), strict=True)]
+        ended = [bool(x[2] or x[3]) for x in steps]
+        return (
+            [x[0] for x, end in zip(steps, ended, strict=True) if not end],
+            [x[1] for x in steps],
+            np.array(ended),
+        )
 
 
 class MAMLLearner(TorchLearner):
@@ -90,25 +176,25 @@ class MAMLLearner(TorchLearner):
                 "Pass one from gymnasium.make that has a time limit."
             )
         rng = setup.seeds[0].rng("meta-training")
-        with closing(Playground(spec, setup.spaces, settings.episodes, rng)) as playground:
+        with closing(RolloutCollector(spec, setup.spaces, settings.episodes, rng)) as collector:
             while len(self.meta_returns) < settings.meta_iterations:
-                playground.choose(list(islice(self._tasks, settings.meta_batch)))
-                self._outer_step(playground)
+                collector.set_tasks(list(islice(self._tasks, settings.meta_batch)))
+                self._outer_step(collector)
 
-    def _outer_step(self, playground: Playground) -> None:
+    def _outer_step(self, collector: RolloutCollector) -> None:
         policy, weights = self.actor, self.weights[0].clone()
         shared = weights.expand(self.settings.meta_batch, -1)
-        before = self._experience(playground.play(partial(policy.sample, shared)))
-        played = playground.play(partial(policy.sample, policy.adapted(shared, before)))
+        before = self._samples(collector.collect(partial(policy.sample, shared)))
+        played = collector.collect(partial(policy.sample, policy.adapted(shared, before)))
         if played.reward.any():  # Otherwise every advantage is zero.
-            objective = MetaObjective(policy, weights, before, self._experience(played))
+            objective = MetaObjective(policy, weights, before, self._samples(played))
             self.weights[:] = trust_region_step(objective, weights, self.settings.max_kl)
         discounts = self.setup.gamma ** np.arange(played.reward.shape[-1])
         self.meta_returns.append(float((played.reward @ discounts).mean()))
 
-    def _experience(self, episodes: Episodes) -> Experience:
+    def _samples(self, episodes: Episodes) -> Samples:
         setup, features = self.setup, self.actor.network.features
-        return Experience.of(
+        return Samples.of(
             episodes, features, gamma=setup.gamma, trace=self.settings.trace, device=setup.device
         )
 
@@ -144,7 +230,7 @@ class MAMLLearner(TorchLearner):
             at = 0, index, slice(len(rows))
             batch.obs[at], batch.action[at], batch.reward[at] = rows[:, :-2], rows[:, -2], rows[:, -1]
             batch.alive[at] = True
-        self.weights[run] = self.actor.adapted(self.weights[run, None], self._experience(batch))[0]
+        self.weights[run] = self.actor.adapted(self.weights[run, None], self._samples(batch))[0]
         self.updates[run] += 1
 
     def interrupt(self, run: int) -> None:
