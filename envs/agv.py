@@ -9,9 +9,8 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from .checks import finite, positive, within
-from .drawing import AGENT, FAINT, GOAL, INK, Canvas, Colour
-from .scalar import ScalarEnv, State
+from .base import AGENT, FAINT, GOAL, INK, Canvas, Colour, ScalarEnv, State
+from .tasks import finite, positive, within
 
 PARTS = 3
 CAPACITY = 2  # Of each buffer.

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .agv import PART_COLOURS, Plant, per_part
-from .checks import finite
-from .drawing import AGENT, FAINT, INK, Canvas, Point
-from .scalar import State
+from .base import AGENT, FAINT, INK, Canvas, Point, State
+from .tasks import finite
 
 ROWS, COLUMNS, WALL_COLUMN = 6, 5, 2
 DOORS = ((1, 2), (4, 2))

@@ -5,9 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from .checks import positive
-from .drawing import AGENT, GOAL, INK, Canvas
-from .scalar import ScalarEnv, State, box
+from .base import AGENT, GOAL, INK, Canvas, ScalarEnv, State, box
+from .tasks import positive
 
 GRAVITY = 9.8
 PUSH = 10.0

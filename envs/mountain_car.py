@@ -6,9 +6,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from .checks import positive
-from .drawing import AGENT, GOAL, INK, Canvas, Point
-from .scalar import ScalarEnv, State, box
+from .base import AGENT, GOAL, INK, Canvas, Point, ScalarEnv, State, box
+from .tasks import positive
 
 GRAVITY = 0.0025
 LEFT, RIGHT, FLAG = -1.2, 0.6, 0.5

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .checks import within
-from .drawing import AGENT, GOAL, INK, Canvas
-from .scalar import ScalarEnv, State, box
+from .base import AGENT, GOAL, INK, Canvas, ScalarEnv, State, box
+from .tasks import within
 
 SIZE = 10.0
 HALF_DOOR = 0.5

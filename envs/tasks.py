@@ -1,16 +1,16 @@
-"""Distributions over the keywords that make an environment one task of a family."""
+"""The keywords that make an environment one task of a family: distributions over them, and checks."""
 
 import copy
 import itertools
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
-
-from .checks import finite, positive
 
 
 class TaskDistribution:
@@ -130,3 +130,26 @@ def _law(name: str, spec: Any) -> _Choice | _Range:
         if check(f"{where}: low{scale}", a) > check(f"{where}: high{scale}", b):
             raise ValueError(f"{where}: low must not exceed high, got {low!r} and {high!r}")
     return _Range(low, high, log)
+
+
+def finite(name: str, value: object) -> float:
+    """Return ``value`` as a float, refusing anything but a finite number."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, got {value!r}")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    """Return ``value`` as a float, refusing anything but a finite number above zero."""
+    number = finite(name, value)
+    if number <= 0:
+        raise ValueError(f"{name} must be positive, got {value!r}")
+    return number
+
+
+def within(name: str, value: object, low: float, high: float) -> float:
+    """Return ``value`` as a float, refusing anything but a number in ``[low, high]``."""
+    number = finite(name, value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value!r}")
+    return number

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from pyro_vt.envs import drawing
+from pyro_vt.envs import base
 
 HORIZONS = {"Rooms": 50, "CartPole": 100, "MountainCar": 200, "Maze": 100}
 every_env = pytest.mark.parametrize("name", HORIZONS)
@@ -57,14 +57,14 @@ def test_the_picture_follows_the_agent(name):
     before = env.render()
     for _ in range(8):
         env.step(0)
-    assert (env.render() == drawing.AGENT).all(-1).any()
+    assert (env.render() == base.AGENT).all(-1).any()
     assert not np.array_equal(before, env.render())
 
 
 def test_canvas_draws_true_shapes_with_y_upwards():
-    canvas = drawing.Canvas((0, 0), (4, 2), size=400)
-    canvas.disc((1, 1.5), 0.4, drawing.AGENT)
-    rows, columns = (canvas.pixels == drawing.AGENT).all(-1).nonzero()
+    canvas = base.Canvas((0, 0), (4, 2), size=400)
+    canvas.disc((1, 1.5), 0.4, base.AGENT)
+    rows, columns = (canvas.pixels == base.AGENT).all(-1).nonzero()
     assert canvas.pixels.shape == (200, 400, 3)
     assert len(rows) == pytest.approx(np.pi * 40**2, rel=0.01)
     assert (rows.mean(), columns.mean()) == pytest.approx((49.5, 99.5))
