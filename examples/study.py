@@ -14,7 +14,7 @@ class BestSoFar:
         self.followed = 0
 
     def act(self, obs):
-        return self.sources[[self.followed]].q_values(obs).argmax()
+        return self.sources[[self.followed]].actions(obs)[0]
 
     def observe(self, obs, action, reward, next_obs, terminated, truncated):
         self.earned[self.followed] += reward
@@ -27,7 +27,7 @@ class BestSoFar:
         return int((self.earned / self.tries).argmax())
 
     def predict(self, obs):  # Only evaluation needs this.
-        return self.sources[[self.best()]].q_values(obs).argmax()
+        return self.sources[[self.best()]].actions(obs)[0]
 
 
 def main(out="results/study", runs=30, steps=3_000, workers=None):
@@ -41,6 +41,7 @@ def main(out="results/study", runs=30, steps=3_000, workers=None):
         "mine": BestSoFar,
         "mine, bolder": {"method": BestSoFar, "epsilon": 0.5},
         "3-mgvt": "3-mgvt",
+        "bandit": "bandit",
         "scratch": "ddqn",
     }
     vt.run(family, methods, runs=runs, steps=steps, eval_every=steps // 3, out=out, workers=workers)

@@ -41,7 +41,7 @@ Methods = Annotated[
     typer.Option(
         metavar="[LABEL=]NAME",
         help="A method, or your own package:Class; repeat for several. "
-        "By default the default method, ft-greedy and ddqn.",
+        "By default the default method, beside bandit, ft-greedy and ddqn.",
     ),
 ]
 Out = Annotated[Path, typer.Option(help="Where results go. A repeated command resumes.")]
@@ -65,13 +65,7 @@ def run(
 
     config = configs.read_config(target) | _given(runs=runs, steps=steps, seed=seed, eval_every=eval_every)
     if method:
-        known, chosen = configs.labelled(config.get("methods", {})), {}
-        for text in method:
-            label, _, name = ("", "", text) if text in known else text.rpartition("=")
-            if label in chosen:
-                raise ValueError(f"The label {label!r} is given twice.")
-            chosen[label or name] = known.get(name, name)
-        config["methods"] = chosen
+        configs.choose_methods(config, method)
     configs.override(config, *assignments or ())
 
     from pyro_vt.experiments.run import RunsFailed
@@ -138,7 +132,7 @@ def sources(
 ) -> None:
     """Solve tasks from a family, and save them as a set of sources."""
     from pyro_vt.experiments import config as configs
-    from pyro_vt.experiments.progress import counter
+    from pyro_vt.experiments.workers import counter
 
     config = {"family": configs.read_config(target).get("family", {})}
     configs.override(config, *assignments or ())
@@ -157,7 +151,8 @@ Origin = Annotated[
     list[str],
     typer.Argument(
         metavar="SOURCES",
-        help="Source files, SB3 .zip archives or a built-in set; or an agent to go on with.",
+        help="Source files, built-in sets, SB3 .zip archives, .onnx files and module:function policies; "
+        "or an agent to go on with, and then its policies.",
     ),
 ]
 
@@ -193,6 +188,10 @@ def fit(
     time_format: Annotated[str | None, typer.Option(help="Such as '%d/%m/%Y %H:%M'.")] = None,
     decimal: Annotated[str | None, typer.Option(help="The decimal mark, if it is in doubt.")] = None,
     encoding: Annotated[str, typer.Option(help="A CSV file's encoding.")] = "utf-8-sig",
+    env: Annotated[
+        str | None,
+        typer.Option(help="A Gymnasium id or module:factory, if no source says what the spaces are."),
+    ] = None,
     method: Annotated[str | None, typer.Option(help="A method, or your own package:Class.")] = None,
     seed: Seed = None,
     assignments: Assignments = None,
@@ -206,8 +205,8 @@ def fit(
         raise ValueError(
             f"{out} holds an agent, which may have learned since. Add --overwrite to replace it."
         )
-    agent = _agent(sources, _given(method=method, seed=seed), assignments or [])
     lists = {"obs": obs, "action": action, "next_obs": next_obs, "allowed": allowed, "actions": actions}
+    agent = _agent(sources, env, _given(method=method, seed=seed), assignments or [])
     logged = Transitions.from_file(
         log,
         reward=reward,
@@ -237,22 +236,26 @@ def fit(
     typer.echo(f"The agent is in {out}")
 
 
-def _agent(sources: list[str], options: dict[str, Any], assignments: list[str]) -> "Agent":
+def _agent(sources: list[str], env: str | None, options: dict[str, Any], assignments: list[str]) -> "Agent":
     """Load the agent that `sources` names, or make one from them."""
     from pyro_vt.agent import Agent
     from pyro_vt.core.storage import kind_of
     from pyro_vt.experiments.config import override
-    from pyro_vt.experiments.source_files import load_sources
+    from pyro_vt.experiments.family import Family, load_sources, named_functions
 
-    if len(sources) == 1 and kind_of(sources[0]) == "agent":
-        if options or assignments:
-            raise ValueError(
-                f"{sources[0]} is an agent, which keeps its settings: drop --method, --seed and --set."
-            )
-        return Agent.load(sources[0])
     override(options, *assignments)
-    solved, settings = load_sources(sources), options.pop("settings", {})
-    return Agent(solved.spaces, solved, **{"seed": 0} | options | settings)
+    options |= options.pop("settings", {})
+    if kind_of(sources[0]) != "agent":
+        spaces = None if env is None else Family(env).spaces_of([{}])
+        solved = load_sources(sources, spaces)
+        options.setdefault("seed", 0)
+        return Agent(spaces or solved.spaces, solved, **options)
+    policies = named_functions(sources[1:])
+    if "seed" in options or len(policies) < len(sources[1:]):
+        raise ValueError(
+            f"{sources[0]} is an agent, which keeps its settings and sources. Name only its code."
+        )
+    return Agent.load(sources[0], **_given(policies=policies or None), **options)
 
 
 def _split(names: list[str] | None) -> list[str] | None:

@@ -29,10 +29,9 @@ from pyro_vt.experiments.config import as_family, labelled, override, read_confi
 from pyro_vt.experiments.experiment import Experiment
 from pyro_vt.experiments.family import Family
 from pyro_vt.experiments.measures import mean_and_margin
-from pyro_vt.experiments.progress import counter
 from pyro_vt.experiments.results import Results
 from pyro_vt.experiments.run import run
-from pyro_vt.experiments.workers import check_workers, in_parallel
+from pyro_vt.experiments.workers import check_workers, counter, in_parallel
 from pyro_vt.hierarchy.agent import HierarchicalAgent
 
 

@@ -42,7 +42,7 @@ def test_the_plant_runs_from_a_log_to_an_export(example, tmp_path):
 def test_the_study_scores_every_method_on_every_run(example, tmp_path):
     results = example("study").main(tmp_path, runs=1, steps=3, workers=1)
 
-    assert list(results.scores().dropna(axis=1)) == ["mine", "mine, bolder", "3-mgvt", "scratch"]
+    assert list(results.scores().dropna(axis=1)) == ["mine", "mine, bolder", "3-mgvt", "bandit", "scratch"]
     assert set(results.evaluations.step) == {0, 1, 2, 3}
 
 

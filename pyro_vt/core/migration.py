@@ -17,6 +17,10 @@ def upgraded(state: State, kind: str, version: int) -> State:
     """Return a file's state as the present version would have written it."""
     if version == 1 and kind in ("agent", "hierarchical agent", "chunk checkpoint"):
         _loop_from_1(state["loop"])
+    if version == 1 and kind in ("chunk", "chunk checkpoint"):
+        state.update(cuts={}, windows={})
+    if version == 1 and kind == "chunk checkpoint":
+        state.update(evaluated=state["loop"]["history"]["steps"], endless=[], earned=0.0)
     if version == 1 and kind in ("agent", "hierarchical agent"):
         _agent_from_1(state)
     if version == 1 and kind in ("sources", "agent") and (sources := state.get("sources", state)):

@@ -8,7 +8,7 @@ import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -16,9 +16,10 @@ from pyro_vt import presets
 from pyro_vt.core import families
 from pyro_vt.core.settings import Settings, known_keys, recased, require_known, table
 from pyro_vt.core.storage import PathLike
-from pyro_vt.experiments.family import Family, family_table
+from pyro_vt.experiments.family import NO_PATH, Family, family_table, located
 
 Methods = str | type | Sequence[Any] | Mapping[str, Any]
+Measure = Literal["discounted_return", "return", "reward_per_step"]
 
 SOURCES_FILE = "sources.safetensors"
 """Where an output folder keeps sources that the experiment trained, or was given as an object."""
@@ -38,7 +39,6 @@ _HINTS = {
     r"=\s*(True|False|TRUE|FALSE)": "Write true and false in lower case.",
     r"=\s*[A-Za-z]": "Put text in quotes.",
 }
-_NO_PATH = "no import path: "
 
 
 class Plan(Settings):
@@ -52,6 +52,9 @@ class Plan(Settings):
         device: Where tensors live.
         eval_every: Steps between evaluations of the greedy policy, each on a separate environment.
         eval_episodes: Episodes in each evaluation.
+        measure: What scores and curves average. By default an episode's discounted return, or the reward
+            per step in a task that never ends.
+        finish_episodes: Go beyond `steps` until the episode in progress ends, so that it can be scored.
     """
 
     runs: int = Field(20, ge=1, le=100_000)
@@ -61,6 +64,8 @@ class Plan(Settings):
     device: str = "cpu"
     eval_every: int | None = Field(None, ge=1)
     eval_episodes: int = Field(10, ge=1, le=10_000)
+    measure: Measure | None = None
+    finish_episodes: bool = True
 
 
 KEYS = ("format_version", "family", "methods", "settings", "figure", *Plan.model_fields)
@@ -83,9 +88,7 @@ def read_config(target: PathLike) -> dict[str, Any]:
 def _beside(folder: Path, files: Any) -> Any:
     if isinstance(files, list):
         return [_beside(folder, file) for file in files]
-    if not isinstance(files, str) or files in families.names():
-        return files
-    return str((folder / Path(files).expanduser()).resolve())
+    return located(files, folder) if isinstance(files, str) else files
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -155,8 +158,10 @@ def _assign(config: dict[str, Any], keys: list[str], value: Any) -> None:
         config["family"] = family_table(config.get("family", {}))
     elif parents[:1] == ["methods"]:
         shared = table(config.get("settings", {}), "settings")
-        listed = config.get("methods") or family_table(config.get("family", {})).get("methods")
-        config["methods"] = labelled(listed or default_methods(shared))
+        family = as_family(config.get("family", {}))
+        config["methods"] = labelled(
+            config.get("methods") or family.methods or default_methods(family, shared)
+        )
         if len(parents) > 1:
             require_known(parents[1], config["methods"], "label")
     for parent in parents:
@@ -165,11 +170,30 @@ def _assign(config: dict[str, Any], keys: list[str], value: Any) -> None:
     config[name] = value
 
 
-def default_methods(settings: Mapping[str, Any]) -> list[str]:
-    """Name the methods that answer whether transfer helps: ours, the obvious way, and none."""
+def choose_methods(config: dict[str, Any], choices: Sequence[str]) -> None:
+    """Replace the methods by `choices`: labels from the configuration, names, or ``label=name``."""
+    known, chosen = labelled(config.get("methods", {})), {}
+    for text in choices:
+        label, _, name = ("", "", text) if text in known else text.rpartition("=")
+        if label in chosen:
+            raise ValueError(f"The label {label!r} is given twice.")
+        chosen[label or name] = known.get(name, name)
+    config["methods"] = chosen
+
+
+def default_methods(family: Family, settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Give the default method, and those of the simple alternatives that the family's sources allow."""
     from pyro_vt.algorithms.methods import default_method
 
-    return [default_method(settings), "ft-greedy", "ddqn"]
+    pool = family.pool
+    if pool is None and not family.trains:
+        return {"ddqn": {}}
+    methods: dict[str, dict[str, Any]] = {default_method(settings, pool): {}}
+    if all(source.q is not None for source in pool or ()):
+        methods["ft-greedy"] = {}
+    if pool is None or pool.spaces.discrete:
+        methods["ddqn"] = {}
+    return methods | {"bandit": {"updates": 0, "epsilon_start": 0.0, "epsilon_end": 0.0}}  # Frozen sources.
 
 
 def labelled(methods: Methods) -> dict[str, dict[str, Any]]:
@@ -212,11 +236,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.path.abspath(value)
     if isinstance(value, functools.partial):
-        return f"{_NO_PATH}{plain(value.func)} with {plain(value.args)} and {plain(value.keywords)}"
+        return f"{NO_PATH}{plain(value.func)} with {plain(value.args)} and {plain(value.keywords)}"
     named = value if hasattr(value, "__qualname__") else type(value)
     module, name = named.__module__, named.__qualname__
     found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
-    return f"{module}:{name}" if found is value and module != "__main__" else f"{_NO_PATH}{module}:{name}"
+    return f"{module}:{name}" if found is value and module != "__main__" else f"{NO_PATH}{module}:{name}"
 
 
 def unimportable(value: Any) -> list[str]:
@@ -224,4 +248,4 @@ def unimportable(value: Any) -> list[str]:
     if isinstance(value, Mapping | list):
         items = value.values() if isinstance(value, Mapping) else value
         return list(dict.fromkeys(name for item in items for name in unimportable(item)))
-    return [value.replace(_NO_PATH, "")] if isinstance(value, str) and value.startswith(_NO_PATH) else []
+    return [value.replace(NO_PATH, "")] if isinstance(value, str) and NO_PATH in value else []

@@ -3,13 +3,23 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from pyro_vt.algorithms.methods import METHODS as FLAT
+from pyro_vt.algorithms.q_learner import new_network
 from pyro_vt.core import families
-from pyro_vt.core.method import Method, require_posterior
+from pyro_vt.core.learner import BatchLearner, Setup
+from pyro_vt.core.method import CustomMethod, Method, require_posterior
+from pyro_vt.core.runtime import require_device
+from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings, known_keys, recased, require_known, table
+from pyro_vt.core.source import Source
+from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import FORMAT_VERSION, require_version
 from pyro_vt.experiments.config import (
     KEYS,
@@ -23,10 +33,13 @@ from pyro_vt.experiments.config import (
     unimportable,
 )
 from pyro_vt.experiments.family import Family
+from pyro_vt.experiments.solve import Training
 from pyro_vt.hierarchy.agent import METHODS as HIERARCHICAL
+from pyro_vt.sources.sets import Sources
 
 METHODS = {**FLAT, **HIERARCHICAL}
 MOST_EVALUATIONS = 10_000
+TARGETS_TRIED = 100
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,10 @@ class MethodConfig:
     def storable(self) -> bool:
         """Whether the learner can be checkpointed. A state that a user's class inherits may not be all."""
         return self.own is None or bool({"state_dict", "parts"} & vars(self.own).keys())
+
+    def create(self, setup: Setup) -> BatchLearner:
+        """Make the learner."""
+        return self.method.create(setup, self.settings)
 
 
 @dataclass(frozen=True)
@@ -81,21 +98,71 @@ class Experiment:
             raise ValueError(f"eval_every asks for more than the limit of {MOST_EVALUATIONS:,} evaluations.")
         if methods:
             return cls(family, _configured(family, methods, shared), plan)
-        chosen = default_methods(shared) if family.trains or family.pool is not None else ["ddqn"]
-        # Learning from scratch is a fair rival only if its exploration ends well before the run does.
+        chosen = default_methods(family, shared)
+        # Learning from scratch is a fair baseline only if its exploration ends well before the run does.
         exploration = {"explore_steps": max(plan.steps * 3 // 10, 1)} if plan.steps < 10_000 else {}
         return cls(family, _configured(family, chosen, shared, {"ddqn": exploration}), plan)
 
-    def describe(self) -> dict[str, Any]:
-        """Return a configuration, in TOML's types, that reruns this experiment from its output folder."""
+    @property
+    def finishes_episodes(self) -> bool:
+        """Whether a run's last episode goes on beyond its steps. Reward per step needs no such thing."""
+        return self.plan.finish_episodes and self.plan.measure != "reward_per_step" and not self.family.window
+
+    def describe(self, folder: Path | None = None) -> dict[str, Any]:
+        """Return a configuration, in TOML's types, that reruns this experiment from its output `folder`."""
         family = {entry.name: getattr(self.family, entry.name) for entry in dataclasses.fields(Family)}
         del family["settings"], family["methods"]  # They are resolved into the methods.
         family["gamma"] = self.family.discount
-        files = [SOURCES_FILE] if self.family.in_memory else self.family.source_files
-        family["sources"] = files[0] if len(files) == 1 else files or None
+        own = folder and str(folder / SOURCES_FILE)  # Named relative to the folder, which can then be moved.
+        sources = [SOURCES_FILE if x == own else x for x in self.family.named_sources]
+        if self.family.in_memory:
+            sources = [SOURCES_FILE, *(f"{name}={plain(x)}" for name, x in self.family.functions.items())]
+        family["sources"] = sources[0] if len(sources) == 1 else sources or None
         methods = {x.label: {"method": x.own or x.method.name, **dict(x.settings)} for x in self.methods}
         plan = self.plan.model_dump(exclude=None if self.plan.eval_every else {"eval_episodes"})
         return plain({"format_version": FORMAT_VERSION, **plan, "family": family, "methods": methods})
+
+    def rehearse(self) -> None:
+        """Find mistakes before any step, by building the first targets, and each method for one run."""
+        family, plan = self.family, self.plan
+        seeds = [Seed(plan.seed, run) for run in range(min(plan.runs, TARGETS_TRIED))]
+        spaces = family.spaces_of([family.target(seed) for seed in seeds])
+        require_device(plan.device)
+        if family.trains:
+            family = dataclasses.replace(family, sources=_stand_ins(family, spaces))
+        if family.pool is not None:
+            spaces.require_match(family.pool.spaces, "the sources")
+            if family.pool.gamma not in (None, family.discount):
+                warnings.warn(
+                    f"The sources were trained with gamma = {family.pool.gamma}, but the family has "
+                    f"{family.gamma}. Their values will be off; give the family the same gamma.",
+                    stacklevel=4,
+                )
+        for seed in seeds:
+            family.draw_sources(seed, family.target(seed))
+        setup = family.setup(seeds[:1], plan.device)
+        with closing(setup.envs[0]):
+            for config in self.methods:
+                method = config.method
+                if (
+                    plan.eval_every
+                    and isinstance(method, CustomMethod)
+                    and not hasattr(method.own, "predict")
+                ):
+                    raise ValueError(f"{config.label} needs a method predict(obs) to be evaluated.")
+                try:
+                    config.create(setup)
+                except ValueError as error:
+                    raise ValueError(f"{config.label}: {error}") from error
+
+
+def _stand_ins(family: Family, spaces: Spaces) -> Sources:
+    """Make random networks in place of the sources that are still to be trained."""
+    training = Training.of(family)
+    spaces.require_match(training.spaces(), "the source tasks")
+    q, generator = new_network(spaces, (2,)), torch.Generator()
+    members = [Source(name, q, q.initial(generator), task) for name, task in training.tasks.items()]
+    return Sources(members, spaces)
 
 
 def _configured(

@@ -3,9 +3,12 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -13,20 +16,25 @@ import numpy as np
 from pydantic import Field
 
 from pyro_vt.core import families
+from pyro_vt.core.identity import without_code
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings, import_object, known_keys, table
 from pyro_vt.core.spaces import Spaces
+from pyro_vt.core.storage import PathLike, digest, files_named
 from pyro_vt.envs import TaskDistribution
-from pyro_vt.experiments.source_files import expanded, load_sources
 
 if TYPE_CHECKING:
+    from pyro_vt.core.source import Source
     from pyro_vt.sources.sets import Sources
 
 Task = dict[str, Any]
 Tasks = Mapping[str, Any] | list[Task] | Callable[[np.random.Generator], Task] | str
 
 USUAL_GAMMA = 0.99
+NO_PATH = "no import path: "
+"""Marks code in a written configuration that only its own script can supply."""
+_FUNCTION = re.compile(r"(?:(?P<name>.+)=)?(?P<path>[^\W\d][\w.]*:[^\W\d][\w.]*)")
 _REGISTER = ' If a module of yours registers it, write env = "module:Name-v0".'
 
 
@@ -36,6 +44,7 @@ class _Scalars(Settings):
     steps: int = Field(ge=1)
     curve_episodes: int = Field(ge=1, le=1_000_000_000)
     window: int | None = Field(ge=1, le=1_000_000_000)
+    free_steps: bool | None
     name: str
 
 
@@ -47,9 +56,10 @@ class Family:
         env: A Gymnasium id, a factory, or a factory's ``module:name``. It gets a task as keywords.
         tasks: Values and ranges of those keywords (see `pyro_vt.envs.TaskDistribution`), a list of
             tasks, or a function (or its ``module:name``) that draws a task from a NumPy generator.
-        sources: A set of sources, a built-in set's name, or one or more files, which may be
-            Stable-Baselines3 ``.zip`` archives and patterns such as ``agents/*.zip``. With none, an
-            experiment trains them as `training` says.
+        sources: One or a list of: a set of sources, a built-in set's name, a file of sources,
+            Stable-Baselines3 archives and ONNX files (or folders of them, or patterns such as
+            ``agents/*.zip``), and policies as functions or ``module:name``. With none, an experiment
+            trains them as `training` says.
         sources_per_run: How many each run draws, never its own target's. By default all of them.
         source_tasks: Like `tasks`, for the sources that `training` makes. By default `tasks`.
         training: How to train sources: ``steps``, ``count`` and the other keys of
@@ -59,8 +69,9 @@ class Family:
         gamma: The discount. By default that of the `sources`, or else 0.99.
         steps: The length of a run, unless the experiment says otherwise.
         curve_episodes: How many of the latest episodes a learning curve averages.
-        window: For tasks that never end: the steps that count as one episode in the results,
-            which then measure reward per step.
+        window: For tasks that never end: the steps that count as one episode in the results.
+        free_steps: Steps cost nothing, so an interrupted experiment may repeat some in order to end exactly
+            as an undisturbed one. By default only the built-in environments' are free.
         name: What to call it.
     """
 
@@ -77,6 +88,7 @@ class Family:
     steps: int = 10_000
     curve_episodes: int = 50
     window: int | None = None
+    free_steps: bool | None = None
     name: str = "custom"
 
     def __post_init__(self) -> None:
@@ -169,23 +181,38 @@ class Family:
         return not self._parts and bool(self.training)
 
     @property
+    def steps_are_free(self) -> bool:
+        """`free_steps`, or its default."""
+        return str(self.env).startswith("pyro_vt/") if self.free_steps is None else self.free_steps
+
+    @property
     def in_memory(self) -> bool:
         """Whether any of the sources was given as an object, and not by its file."""
         return not all(isinstance(part, str | os.PathLike) for part in self._parts)
 
     @property
-    def source_files(self) -> list[str]:
-        """The built-in sets' names and the files' absolute paths, with patterns expanded."""
-        return [
-            file for part in self._parts if isinstance(part, str | os.PathLike) for file in expanded(part)
-        ]
+    def named_sources(self) -> list[str]:
+        """The sources that are given by name, with files' absolute paths in place of folders and patterns."""
+        return [item for item in _expanded(self._parts) if isinstance(item, str)]
 
     @cached_property
     def pool(self) -> "Sources | None":
         """Every source that a run can draw."""
         if not self._parts:
             return None
-        return load_sources(self._parts, lambda: self.spaces_of([self.target(Seed(0))]))
+        needed = any(_kind(item) not in ("set", "file") for item in _expanded(self._parts))
+        return load_sources(self._parts, self.spaces_of([self.target(Seed(0))]) if needed else None)
+
+    @cached_property
+    def sources_digest(self) -> str:
+        """A checksum of the sources' contents, in which code goes by its name."""
+        code = {name: without_code(x) for name, x in self.functions.items()}
+        return digest([None if self.pool is None else self.pool.state_dict(), code])
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        """The user's own code among the sources, by the name that a file of them asks for."""
+        return _functions_in(self.pool or ())
 
     @property
     def discount(self) -> float:
@@ -226,6 +253,93 @@ def family_table(description: Any) -> dict[str, Any]:
     if "extends" in own:
         own["extends"] = str(own["extends"]).lower()
     return families.extended(own)
+
+
+def located(text: str, folder: PathLike = "") -> str:
+    """Say what a configuration in `folder` means by a source: a built-in set, a function, or a whole path."""
+    path = Path(folder, Path(text).expanduser())
+    if text in families.names():
+        return text
+    if not path.exists():
+        if _FUNCTION.fullmatch(text) or NO_PATH in text:
+            return text
+        for name in families.names():
+            if name.replace("-", "") == re.sub(r"[-_ ]", "", text.lower()):
+                return name
+    return str(path.resolve())
+
+
+def _expanded(parts: Sequence[Any]) -> list[Any]:
+    """Replace each folder and pattern by its files."""
+    items = []
+    for part in parts:
+        if isinstance(part, str | os.PathLike):
+            part = located(part) if isinstance(part, str) else os.path.realpath(os.path.expanduser(part))
+            if (path := Path(part)).is_absolute():
+                files = {*files_named(path), *files_named(path, ".onnx")} or {path}
+                items += sorted(map(os.path.realpath, files))
+                continue
+        items.append(part)
+    return items
+
+
+def _kind(item: Any) -> str:
+    from pyro_vt.sources.sets import Sources
+
+    if isinstance(item, Sources) or item in families.names():
+        return "set"
+    if callable(item) or (isinstance(item, str) and not os.path.isabs(item)):
+        return "function"
+    if not isinstance(item, str):
+        raise ValueError(
+            f"sources are a vt.Sources, a built-in set's name, files or functions, got {item!r:.80}."
+        )
+    return {".zip": "archive", ".onnx": "onnx"}.get(Path(item).suffix.lower(), "file")
+
+
+def _functions_in(sources: Iterable["Source"]) -> dict[str, Any]:
+    from pyro_vt.core.source import Function
+
+    return {x.policy.name: x.policy.code for x in sources if isinstance(x.policy, Function)}
+
+
+def named_functions(parts: Sequence[Any]) -> dict[str, Any]:
+    """Import those of the `parts` that read ``module:name`` or ``name=module:name``, by name."""
+    found = (_FUNCTION.fullmatch(x) for x in _expanded(parts) if isinstance(x, str) and not os.path.isabs(x))
+    return {x["name"] or x["path"].partition(":")[2]: import_object(x["path"]) for x in found if x}
+
+
+def load_sources(parts: Sequence[Any], spaces: Spaces | None = None) -> "Sources":
+    """Join sources of every kind that `Family` takes, in their order.
+
+    A function that one of our files asks for is given to that file, and is no further source.
+
+    Args:
+        parts: The sources.
+        spaces: The task's spaces, if they are known. Otherwise they are those of the first files.
+    """
+    from pyro_vt.sources.sets import Sources
+
+    groups = [(name, list(items)) for name, items in groupby(_expanded(parts), _kind)]
+    functions, sets = named_functions(parts), {}
+    for place, (name, items) in enumerate(groups):
+        if name == "archive":
+            sets[place] = [Sources.from_sb3(items, spaces)]
+        elif name == "file":
+            sets[place] = [Sources.load(item, policies=functions) for item in items]
+        elif name == "set":
+            sets[place] = [Sources.builtin(item) if isinstance(item, str) else item for item in items]
+    held = _functions_in(x for own in sets.values() for one in own for x in one).keys()
+    spaces = spaces or next((own[0].spaces for own in sets.values()), None)
+    if spaces is None:
+        raise ValueError("Functions and ONNX files do not say what their spaces are. Give --env.")
+    for place, (name, items) in enumerate(groups):
+        if name == "onnx":
+            sets[place] = [Sources.from_onnx(items, spaces)]
+        elif name == "function":
+            each = [named_functions([item]) or item for item in items]
+            sets[place] = [Sources.from_policies(x, spaces) for x in each if callable(x) or x.keys() - held]
+    return Sources.joined([one for place in sorted(sets) for one in sets[place]])
 
 
 def list_hint(task: Mapping[str, Any]) -> str:

@@ -1,11 +1,17 @@
 """Curves, scores and intervals from a table of episodes."""
 
+from collections.abc import Callable
+from itertools import permutations
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
 from pyro_vt.core.spaces import Array
+
+RESAMPLES = 2_000
+_COLUMNS = ["estimate", "low", "high"]
 
 
 def scores(episodes: pd.DataFrame, at: int, value: str = "discounted_return") -> pd.Series:
@@ -32,3 +38,34 @@ def mean_and_margin(values: ArrayLike) -> tuple[Array, Array]:
     margin = frame.sem() * special.stdtrit(frame.count() - 1, 0.975)
     shape = np.shape(values)[1:]
     return frame.mean().to_numpy().reshape(shape), margin.to_numpy().reshape(shape)
+
+
+def _estimate(values: Array, statistic: Callable[..., Array]) -> tuple[float, float, float]:
+    """Return a statistic of the runs and its 95% percentile interval; NaN where runs are too few."""
+    if len(values) < 2:
+        return (float(values[0]) if len(values) else np.nan), np.nan, np.nan
+    resampled = statistic(np.random.default_rng(0).choice(values, (RESAMPLES, len(values))), axis=-1)
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return float(statistic(values, axis=-1)), low, high
+
+
+def interquartile_means(scores: pd.DataFrame) -> pd.DataFrame:
+    """Average the middle half of each column's runs: ``estimate, low, high`` by method."""
+    from scipy import stats
+
+    def middle(values: Array, axis: int) -> Array:
+        return stats.trim_mean(values, 0.25, axis=axis)
+
+    rows = [_estimate(scores[method].dropna().to_numpy(), middle) for method in scores]
+    return pd.DataFrame(rows, index=pd.Index(scores.columns, name="method"), columns=_COLUMNS)
+
+
+def improvements(scores: pd.DataFrame) -> pd.DataFrame:
+    """Estimate the probability that ``method`` beats ``over`` on the same run. A tie counts a half."""
+    pairs = list(permutations(scores.columns, 2))
+    rows = [
+        _estimate((np.sign((scores[a] - scores[b]).dropna().to_numpy()) + 1) / 2, np.mean) for a, b in pairs
+    ]
+    return pd.DataFrame(
+        rows, index=pd.MultiIndex.from_tuples(pairs, names=["method", "over"]), columns=_COLUMNS
+    )

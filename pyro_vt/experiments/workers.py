@@ -1,25 +1,35 @@
-"""Doing independent pieces of work on several cores, or on a Dask cluster."""
+"""Doing independent pieces of work on several cores, or on a Dask cluster, with one bar for all."""
 
 import os
 import signal
 import threading
+import time
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import Progress
 
 from pyro_vt.core.settings import import_extra
 
 Result = TypeVar("Result")
+Job = TypeVar("Job")
 
 ATTEMPTS = 3
 """A job is given up after this many local workers have died on it."""
 GRACE = 10.0
 """Seconds that local workers get to save their work when they are told to stop."""
+INTERVAL = 0.25
+"""Seconds between reports of progress."""
 
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -140,3 +150,57 @@ def _serve(lifeline: Connection) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+@dataclass
+class Reporter:
+    """Notes a job's steps, a few times a second, in a small file where the bar finds them."""
+
+    path: Path | None
+    _due: float = 0.0
+
+    def __call__(self, steps: int) -> None:
+        if self.path is not None and (now := time.monotonic()) >= self._due:
+            self._due = now + INTERVAL
+            self.note(steps)
+
+    def note(self, steps: int) -> None:
+        """Note `steps` at once."""
+        if self.path is not None:
+            with suppress(OSError):  # A worker on another machine has no such folder.
+                self.path.write_text(str(steps))
+
+
+@contextmanager
+def counter(title: str, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
+    """Show a bar, and yield the function that tells it how much is done of how much."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not (shown and console.is_terminal)) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def progress_bar(
+    title: str, runs: Mapping[Job, int], steps: int, shown: bool
+) -> Iterator[dict[Job, Reporter]]:
+    """Yield a reporter for each job, given how many `runs` of `steps` steps each holds."""
+    if not shown:
+        yield {job: Reporter(None) for job in runs}
+        return
+    with TemporaryDirectory() as folder, counter(title) as count:
+        sizes, finished = list(runs.values()), threading.Event()
+
+        def watch() -> None:
+            done: dict[int, int] = {}
+            while not finished.wait(INTERVAL):
+                done |= {int(p.name): int(text) for p in Path(folder).iterdir() if (text := p.read_text())}
+                count(sum(sizes[job] * taken for job, taken in done.items()), steps * sum(sizes))
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield {job: Reporter(Path(folder, str(index))) for index, job in enumerate(runs)}
+        finally:
+            finished.set()
+            watcher.join()

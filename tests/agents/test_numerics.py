@@ -26,8 +26,8 @@ from pyro_vt.core.loop import Loop
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.source import Source
+from pyro_vt.experiments.environments import Isolated
 from pyro_vt.experiments.experiment import METHODS
-from pyro_vt.experiments.roster import Roster, TolerantWorld
 from pyro_vt.models import MLP, Features
 
 EVERYWHERE = np.arange(CELLS)
@@ -171,9 +171,10 @@ def test_a_run_that_overflows_leaves_the_others_of_its_batch_alone(method):
         ]
         setup = Setup(BOXES, [Seed(0, 0), Seed(0, 1)], [steep] * 2, GAMMA, envs)
         loop = Loop(Method.named(method, METHODS).build(setup, start), method)
-        roster = Roster(loop.history)
-        loop.environments = TolerantWorld(roster, envs, BOXES, setup.seeds)
+        loop.environments = Isolated(envs, BOXES, setup.seeds)
         loop.run(20)
-        return roster.active, loop.learner.q_values(np.tile(np.eye(CELLS), (2, 1, 1)), 4).mean[1].tolist()
+        return loop.environments.active, loop.learner.q_values(np.tile(np.eye(CELLS), (2, 1, 1)), 4).mean[
+            1
+        ].tolist()
 
     assert outcome({3: lambda x: (x[0] * 1e30, 0.0, False, False, {})}) == ([1], outcome({})[1])

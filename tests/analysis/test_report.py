@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import pyro_vt as vt
 from pyro_vt.cli import app
-from pyro_vt.report.tables import improvements, interquartile_means
+from pyro_vt.experiments.measures import improvements, interquartile_means
 
 MARKUP = r'<script>alert("$\nonsense$")</script>'
 

@@ -5,20 +5,21 @@ import pytest
 
 sys.path.append(str(Path(__file__).parent))  # Workers and configurations find study_toys by name.
 
-from study_toys import FAULTS, GOALS, Corridor, pushers
+from study_toys import FAULTS, GOALS, Corridor, Tank, pushers
 
 import pyro_vt as vt
 
 
 @pytest.fixture
 def family():
-    return vt.Family(Corridor, GOALS, pushers(), gamma=0.9, steps=30)
+    return vt.Family(Corridor, GOALS, pushers(), gamma=0.9, steps=30, free_steps=True)
 
 
 @pytest.fixture(autouse=True)
 def faults():
     FAULTS.clear()
     Corridor.steps_taken = 0
+    Tank.paid.clear()
     return FAULTS
 
 

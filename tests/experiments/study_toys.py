@@ -6,8 +6,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pyro.distributions as dist
 import torch
 from pandas.testing import assert_frame_equal
+from pyro.infer.autoguide import AutoDelta
 
 import pyro_vt as vt
 from pyro_vt.core.seeds import Seed
@@ -45,6 +47,37 @@ class Corridor(gym.Env):
             self.place = min(max(self.place + 2 * (action - 5) - 1, -3), 3)
         arrived = self.place == 3 * self.goal
         return np.float32([self.place]), fault or float(arrived), arrived, self.time == 8, {}
+
+
+class Tank(gym.Env):
+    """A level to hold at `wanted`, for ever. Actions are flows in and out: in a Box, or in three notches."""
+
+    observation_space = gym.spaces.Box(-50, 50, (1,))
+    paid = []  # noqa: RUF012
+    """The reward of every step that any tank has taken."""
+
+    def __init__(self, wanted=1.0, notches=False):
+        self.wanted, self.notches = wanted, notches
+        self.action_space = gym.spaces.MultiDiscrete([3, 3]) if notches else gym.spaces.Box(0, 2, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level = 0.0
+        return np.float32([self.level]), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.level = 0.8 * self.level + 0.2 * float(action[0] - action[1]) + self.np_random.normal(0, 0.01)
+        Tank.paid.append(-abs(self.level - self.wanted))
+        return np.float32([self.level]), Tank.paid[-1], False, False, {}
+
+
+def fill(obs):
+    return np.array([1, 0])
+
+
+def drain(obs):
+    return np.array([0, 1])
 
 
 def pushers(strength=1.0):
@@ -96,6 +129,30 @@ class Dice(Always):
 
     def load_state_dict(self, state):
         self.rng.bit_generator.state, self.seen = state["rng"], state["seen"]
+
+
+class Filler(Always):
+    def __init__(self, spaces, sources, seed):
+        self.action = fill(None)
+
+
+CALLED = set()
+"""The names of the functions below that have been called."""
+
+
+def near_the_sources(sources):
+    CALLED.add("prior")
+    return dist.Normal(sources.mean(0), 0.5).to_event(1)
+
+
+def point_guide(model):
+    CALLED.add("guide")
+    return AutoDelta(model)
+
+
+def unedited(model):
+    CALLED.add("model")
+    return model
 
 
 def slip_of(family, run):

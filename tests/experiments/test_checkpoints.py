@@ -81,7 +81,7 @@ def test_an_episode_that_does_not_repeat_is_ended_and_joined_to_nothing(tmp_path
     def drifting():
         return gym.wrappers.TransformObservation(Corridor(), lambda obs: obs + offset[0], None)
 
-    family = vt.Family(drifting, steps=12)
+    family = vt.Family(drifting, steps=12, free_steps=True)
     with pytest.raises(KeyboardInterrupt):
         vt.run(family, Dice, runs=1, bias=1.0, callback=signal_at(5), out=tmp_path)
     offset[0] = 0.01

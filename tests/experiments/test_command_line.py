@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import pandas as pd
 import pytest
-from study_toys import pushers
+from study_toys import CALLED, drain, fill, pushers
 
 import pyro_vt as vt
 from pyro_vt.cli import main
@@ -41,7 +41,7 @@ def test_run_says_whether_transfer_helps_and_from_which_source(command):
 
     results = vt.Results.load("results")
     assert code == 0
-    assert f"{results.gains().gain['ft-greedy']:+.3f} ± " in text
+    assert f"{results.gains('bandit').gain['fvt']:+.3f} ± " in text
     assert all(source in text for source in results.most_trusted().source)
     assert f"goal={results.runs[0]['task']['goal']}" in text
 
@@ -51,7 +51,7 @@ def test_run_takes_labels_and_classes(command):
     code, text = command(f"run study.toml {methods} --eval-every 6 --workers 1 --out o")
 
     assert code == 0
-    assert "add a method that learns from scratch" in text
+    assert "add the method bandit" in text
     biases = {label: x["bias"] for label, x in vt.Results.load("o").config["methods"].items()}
     assert biases == {"study_toys:Dice": 0.5, "bold": 0.9}
     assert set(pd.read_csv("o/evaluations.csv").step) == {0, 6, 12}
@@ -108,6 +108,35 @@ def test_fit_goes_on_with_an_agent(command, tmp_path):
     assert [vt.Agent.load(name).learner.replay.total for name in ("first", "second", "same")] == [2, 4, 2]
     assert "keeps its settings" in command("fit first log.csv --out third --seed 1")[1]
     assert "log.csv as pyro-vt sources" in command("fit log.csv set --out third")[1]
+
+
+def test_fit_takes_functions_and_asks_for_them_again(command, tmp_path):
+    (tmp_path / "log.csv").write_text("x,in,out,reward\n0,1,0,-0.8\n0.2,1,0,-0.6\n0.4,0,1,-0.9\n")
+    policies, columns = "study_toys:fill empty=study_toys:drain", "--obs x --action in,out"
+
+    assert "Give --env" in command(f"fit {policies} log.csv --out first {columns}")[1]
+    assert command(f"fit {policies} log.csv --out first {columns} --env study_toys:Tank")[0] == 0
+    assert "code is never stored" in command(f"fit first log.csv --out second {columns}")[1]
+    assert command(f"fit first {policies} log.csv --out second {columns}")[0] == 0
+    agent = vt.Agent.load("second", policies={"fill": fill, "empty": drain})
+    assert (agent.sources.names, agent.learner.replay.total) == (["fill", "empty"], 2)
+
+
+def test_a_guide_a_prior_and_a_model_go_by_their_import_paths(command, tmp_path):
+    pushers().save("set")
+    (tmp_path / "log.csv").write_text("x,action,reward\n0,5,0\n-1,5,1\n-2,6,0\n")
+    code = {"guide": "point_guide", "prior": "near_the_sources", "model": "unedited"}
+    named = " ".join(f"--set {key}=study_toys:{name}" for key, name in code.items())
+
+    for line in [
+        f"run study.toml --set family.sources=set --method gvt {named} --runs 1 --workers 1",
+        "run results/config.toml --out again --workers 1",
+        f"fit set log.csv --out first --method gvt {named}",
+        f"fit first log.csv --out second {named}",
+    ]:
+        CALLED.clear()
+        status, text = command(line)
+        assert (status, CALLED) == (0, set(code)), text
 
 
 def test_help_is_whole_and_the_version_is_shown(command):

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from study_toys import Always, Corridor, Dice
+from study_toys import Always, Corridor, Dice, pushers
 
 import pyro_vt as vt
 
@@ -69,8 +69,36 @@ def test_gains_are_paired_against_scratch_and_the_verdict_follows_them():
     assert "left hurts" in results.verdict()
 
 
-def test_only_an_experiment_with_sources_is_advised_to_add_ddqn(family):
-    assert "ddqn" in vt.run(family, Always, runs=1).verdict()
+def test_the_verdict_is_against_the_best_simple_alternative():
+    family = vt.Family(Corridor, {"slip": 0.1}, pushers())
+    frozen = {"updates": 0, "epsilon_start": 0, "epsilon_end": 0}
+    methods = {"noisy": {"method": Dice, "bias": 0.8}, "ddqn": {"updates": 0}, "bandit": frozen}
+    results = vt.run(family, methods, runs=8, steps=200)
+
+    scores = results.scores()
+    assert scores.ddqn.mean() < scores.noisy.mean() < scores.bandit.mean()
+    assert results.baselines == ["bandit", "ddqn"]
+    assert results.gains().gain.noisy == pytest.approx((scores.noisy - scores.bandit).mean())
+    (line,) = results.verdict().splitlines()
+    assert line.startswith(f"noisy hurts: {(scores.noisy - scores.bandit).mean():+.3f} ± ")
+    assert f"; {(scores.noisy - scores.ddqn).mean():+.3f} ± " in line
+
+
+def test_returns_can_be_scored_without_the_discount(tmp_path):
+    family = vt.Family(Corridor, gamma=0.9)
+    results = vt.run(family, Always, runs=2, steps=9, out=tmp_path)
+
+    np.testing.assert_allclose(results.with_measure("return").scores(), 1)
+    np.testing.assert_allclose(results.with_measure("reward_per_step").scores(), 1 / 3)
+    vt.run(family, Always, runs=2, steps=9, out=tmp_path, measure="return")
+    assert json.loads((tmp_path / "summary.json").read_text())["methods"]["Always"]["score"] == 1
+    assert Corridor.steps_taken == 18
+    with pytest.raises(ValueError, match="Did you mean 'return'"):
+        results.with_measure("returns")
+
+
+def test_only_an_experiment_with_sources_is_advised_to_add_bandit(family):
+    assert "bandit" in vt.run(family, Always, runs=1).verdict()
     assert vt.run("agv", "fcfs", runs=1, steps=5).verdict() == ""
 
 

@@ -44,10 +44,11 @@ def test_a_run_is_the_agent_with_its_seed(family):
     assert_frame_equal(agent.history.metrics, results.metrics, check_exact=True)
 
 
-def test_with_no_method_named_transfer_meets_scratch(family):
+def test_with_no_method_named_the_default_meets_the_simple_alternatives(family):
     methods = vt.run(family, runs=2, steps=10).config["methods"]
 
-    assert list(methods)[1:] == ["ft-greedy", "ddqn"]
+    assert list(methods)[1:] == ["ft-greedy", "ddqn", "bandit"]
+    assert [methods["bandit"][key] for key in ("updates", "epsilon_start", "epsilon_end")] == [0, 0, 0]
     assert methods["ddqn"]["explore_steps"] == 3
     assert vt.run(vt.Family(Corridor), runs=1, steps=2).methods == ["ddqn"]
 
@@ -293,20 +294,3 @@ def test_a_budget_trains_sources_once_even_if_interrupted(tmp_path, monkeypatch)
     pushers().save(tmp_path / "sources.safetensors")
     with pytest.raises(ValueError, match="other sources"):
         vt.run(family, "ft", runs=2, out=tmp_path)
-
-
-def test_sources_come_from_our_files_and_from_archives_by_pattern(tmp_path):
-    from stable_baselines3 import DQN
-
-    env = vt.Family("CartPole-v1").make({})
-    models = [DQN("MlpPolicy", env, buffer_size=1, policy_kwargs={"net_arch": [4]}, seed=i) for i in (0, 1)]
-    for name, model in zip("ab", models, strict=True):
-        model.save(tmp_path / f"{name}.zip")
-    vt.Sources.from_sb3(tmp_path / "a.zip", names=["ours"]).save(tmp_path / "set.safetensors")
-    config = tmp_path / "study.toml"
-    config.write_text('[family]\nenv = "CartPole-v1"\nsources = ["*.zip", "set.safetensors"]')
-
-    results = vt.run(config, "ft-greedy", runs=1, steps=3)
-
-    assert results.runs[0]["sources"] == ["a", "b", "ours"]
-    assert vt.Family("CartPole-v1", sources=tmp_path).pool.names == ["a", "b"]
