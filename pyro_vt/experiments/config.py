@@ -76,7 +76,9 @@ def read_config(target: PathLike) -> dict[str, Any]:
     path = Path(presets.located(str(target)))
     if path.suffix.lower() != ".toml" and (str(target).lower() in families.names() or not path.is_file()):
         return {"family": str(target)}
-    config = known_keys(read_toml(path), KEYS, "experiment")
+    config = recased(read_toml(path), KEYS, str(path))
+    if "figure" not in config:  # A figure's script may take keys of its own.
+        known_keys(config, KEYS, "experiment")
     if isinstance(config.get("family"), dict):
         config["family"] = family = recased(config["family"], ["sources"], "The family")
         family_table(family)  # A mistyped key is found before the seconds that Torch takes to load.
