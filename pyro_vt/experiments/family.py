@@ -306,7 +306,13 @@ def _functions_in(sources: Iterable["Source"]) -> dict[str, Any]:
 def named_functions(parts: Sequence[Any]) -> dict[str, Any]:
     """Import those of the `parts` that read ``module:name`` or ``name=module:name``, by name."""
     found = (_FUNCTION.fullmatch(x) for x in _expanded(parts) if isinstance(x, str) and not os.path.isabs(x))
-    return {x["name"] or x["path"].partition(":")[2]: import_object(x["path"]) for x in found if x}
+    functions = {x["name"] or x["path"].partition(":")[2]: import_object(x["path"]) for x in found if x}
+    for name, code in functions.items():
+        if not callable(code) or isinstance(code, type):
+            raise ValueError(
+                f"The source {name!r} must be a function or a callable object, got {code!r:.80}."
+            )
+    return functions
 
 
 def load_sources(parts: Sequence[Any], spaces: Spaces | None = None) -> "Sources":
@@ -321,15 +327,15 @@ def load_sources(parts: Sequence[Any], spaces: Spaces | None = None) -> "Sources
     from pyro_vt.sources.sets import Sources
 
     groups = [(name, list(items)) for name, items in groupby(_expanded(parts), _kind)]
-    functions, sets = named_functions(parts), {}
+    functions, sets, held = named_functions(parts), {}, set[str]()
     for place, (name, items) in enumerate(groups):
         if name == "archive":
             sets[place] = [Sources.from_sb3(items, spaces)]
         elif name == "file":
             sets[place] = [Sources.load(item, policies=functions) for item in items]
+            held.update(*map(_functions_in, sets[place]))
         elif name == "set":
             sets[place] = [Sources.builtin(item) if isinstance(item, str) else item for item in items]
-    held = _functions_in(x for own in sets.values() for one in own for x in one).keys()
     spaces = spaces or next((own[0].spaces for own in sets.values()), None)
     if spaces is None:
         raise ValueError("Functions and ONNX files do not say what their spaces are. Give --env.")

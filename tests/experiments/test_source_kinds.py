@@ -1,3 +1,4 @@
+import pickle
 import shutil
 
 import numpy as np
@@ -29,7 +30,7 @@ def test_sources_come_from_our_files_and_from_archives_by_pattern(tmp_path):
 def test_a_configuration_mixes_archives_onnx_files_and_functions(tmp_path):
     from stable_baselines3 import PPO
 
-    PPO("MlpPolicy", Tank(), policy_kwargs={"net_arch": [4]}, seed=0).save(tmp_path / "ppo.zip")
+    PPO("MlpPolicy", Tank(), policy_kwargs={"net_arch": [4]}, gamma=0.8, seed=0).save(tmp_path / "ppo.zip")
     vt.Agent(Tank(), vt.Sources.from_sb3(tmp_path / "ppo.zip")).export(tmp_path / "copy.onnx")
     (tmp_path / "study.toml").write_text(
         'measure = "reward_per_step"\n[family]\nenv = "study_toys:Tank"\ngamma = 0.8\n'
@@ -40,6 +41,8 @@ def test_a_configuration_mixes_archives_onnx_files_and_functions(tmp_path):
 
     assert results.runs[0]["sources"] == ["drain", "copy", "ppo", "rule"]
     assert set(results.most_trusted().query("method == 'bandit'").source) == {"rule"}
+    family = vt.Family(Tank, sources=tmp_path)  # Workers get it with its sources loaded.
+    assert pickle.loads(pickle.dumps((family.pool, family)))[1].sources_digest == family.sources_digest
     assert_same(vt.run(tmp_path / "out" / "config.toml", out=tmp_path / "again"), results)
 
 
