@@ -66,8 +66,6 @@ class GibbsModel:
                 pyro.sample("weights", self.prior) if isinstance(self.prior, Distribution) else self.prior()
             )
             self.score(weights, batch)
-            if pyro.poutine.get_mask() is False:  # As under `Predictive`. Training would only pay for it.
-                pyro.deterministic("q", self.q(weights, batch.obs), event_dim=2)
         return weights
 
     def runs_of(self, batch: Batch) -> torch.Size:
@@ -76,6 +74,8 @@ class GibbsModel:
 
     def score(self, weights: Tensor, batch: Batch) -> None:
         """Add the factors that the data contribute."""
+        if pyro.poutine.get_mask() is False:  # As under `Predictive`. Training would only pay for it.
+            pyro.deterministic("q", self.q(weights, batch.obs), event_dim=2)
         draws = weights.shape[: weights.dim() - batch.reward.dim()]
         if self.split_batch and 1 < math.prod(draws) <= batch.reward.shape[-1] // 2:
             batch = batch.shared_among(draws)

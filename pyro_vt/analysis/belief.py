@@ -1,6 +1,6 @@
 """What analysis asks of a learner, and the draws and densities that it makes of that, changing nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, Protocol, runtime_checkable
@@ -127,11 +127,12 @@ class Belief:
     def components(self, weights: Tensor) -> Tensor:
         """Assign a single run's draws ``(count, size)`` to the guide's components that likely gave them."""
         shares, locs, scales = (x[0] for x in self.inference.guide.marginals())
+        scales, leading = scales.clamp_min(1e-20), shares.topk(min(len(shares), 4 * LEADING)).indices
         scores = [
-            share.log() - scale.log().sum() - ((weights - loc) / scale).square().sum(-1) / 2
-            for share, loc, scale in zip(shares, locs, scales.clamp_min(1e-20), strict=True)
+            shares[i].log() - scales[i].log().sum() - ((weights - locs[i]) / scales[i]).square().sum(-1) / 2
+            for i in leading
         ]
-        return torch.stack(scores).argmax(0)
+        return leading[torch.stack(scores).argmax(0)]
 
     def _at_once(self, rows: int) -> int:
         """Say how many draws to evaluate together on `rows` of each run, which bounds the memory."""
@@ -159,14 +160,21 @@ class Belief:
         batch = self.learner.batch_at(slots)
         return torch.cat([self.learner.td_errors(x, batch) for x in weights.split(self._at_once(len(slots)))])
 
+    def pieces(self, sites: dict[str, Tensor], rows: int) -> Iterator[dict[str, Tensor]]:
+        """Split draws of the sites into as many as the model can score at once, against all of its prior."""
+        compared = self.sites.size if self.parts is None else self.parts.locs.numel()
+        count = min(self._at_once(rows), max(NUMBERS_AT_ONCE // compared, 1))
+        for piece in zip(*(values.split(count) for values in sites.values()), strict=True):
+            yield dict(zip(sites, piece, strict=True))
+
     def _scored(self, program: Callable[[], Any], sites: dict[str, Tensor], rows: int) -> Tensor:
         """Run a program over `rows` transitions at draws of the latent sites, and return its log density."""
-        densities = []
         with drawing_from(self.generators("predictive")[0]), self.learner.true_gradients():
-            for piece in zip(*(values.split(self._at_once(rows)) for values in sites.values()), strict=True):
-                given = dict(zip(sites, piece, strict=True))
-                densities.append(self.sites.run(program, len(piece[0]), given, scored=True).log_prob)
-        return torch.cat(densities)
+            runs = (
+                self.sites.run(program, len(next(iter(x.values()))), x, scored=True)
+                for x in self.pieces(sites, rows)
+            )
+            return torch.cat([draws.log_prob for draws in runs])
 
     def log_joint(self, sites: dict[str, Tensor], slots: Array) -> Tensor:
         """Compute a single run's unnormalised log posterior density at draws of its sites, ``(count,)``."""
@@ -197,7 +205,9 @@ class Belief:
             site = poutine.trace(self.inference.model).get_trace(batch).nodes["td"]
             noise = site["fn"].base_dist if isinstance(site["fn"], Independent) else site["fn"]
             log_prob = noise.log_prob(site["value"])
-            pieces.append(torch.stack([log_prob, noise.expand(log_prob.shape).sample()]).reshape(2, -1, rows))
+            # About its centre, which is zero with obs=errors and the errors themselves with obs=0.
+            drawn = noise.expand(log_prob.shape).sample() - getattr(noise, "loc", 0.0)
+            pieces.append(torch.stack([log_prob, drawn]).reshape(2, -1, rows))
 
         self._scored(read, draws.sites, rows)
         log_prob, drawn = torch.cat(pieces, dim=1)

@@ -1,7 +1,7 @@
 """What an agent believes and how far to credit it, in figures and then in plain words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import fill
 from typing import Any, NamedTuple
@@ -230,10 +230,11 @@ def predictions(learner: Any) -> dict[str, float]:
     for row in np.flatnonzero(follows).tolist():
         shares[row + 1] += setup.gamma * shares[row]
     excess = errors @ shares
-    deviation = np.sqrt(excess.var(0) + errors.mean(0) ** 2 @ shares**2)
-    figures = {"return_bias": excess.mean(), "return_error": np.sqrt(np.mean(excess.mean(0) ** 2))}
+    mean, variance, noise = excess.mean(0), excess.var(0), errors.mean(0) ** 2 @ shares**2
+    figures = {"return_bias": mean.mean(), "return_error": np.sqrt(np.mean(mean**2))}
     if isinstance(learner, PosteriorLearner):
-        figures["return_coverage"] = np.mean(abs(excess.mean(0)) <= 1.645 * deviation)
+        figures["return_std"], figures["return_noise"] = np.sqrt(variance.mean()), np.sqrt(noise.mean())
+        figures["return_coverage"] = np.mean(mean**2 <= 1.645**2 * (variance + noise))
     return {name: float(x) for name, x in figures.items()} | {"return_groups": shares.shape[1]}
 
 
@@ -266,29 +267,31 @@ def relative_width(belief: Belief) -> float:
     """
     count = min(max(20_000 // belief.sites.size, 48), 1_000)
     latent = belief.sites.latent
-    sites = {name: x.clone() for name, x in belief.posterior(count).sites.items() if name in latent}
-    free = {
-        name: sites[name].requires_grad_()
-        for name in sites
-        if _unbounded(latent[name]["fn"].support, sites[name])
-    }
+    sites = {name: x for name, x in belief.posterior(count).sites.items() if name in latent}
+    free = [name for name in sites if _unbounded(latent[name]["fn"].support, sites[name])]
     if not free:
         return math.nan
-    with torch.enable_grad():
-        slopes = torch.autograd.grad(
-            belief.log_joint(sites, belief.learner.replay.spread(TRANSITIONS)).sum(), list(free.values())
+    slots, slopes = belief.learner.replay.spread(TRANSITIONS), []
+    for piece in belief.pieces(sites, len(slots)):
+        leaves = {name: piece[name].clone().requires_grad_() for name in free}
+        slopes.append(
+            _side_by_side(
+                torch.autograd.grad(belief.log_joint(piece | leaves, slots).sum(), [*leaves.values()])
+            )
         )
-    points, slope = (
-        torch.cat([x.detach().reshape(count, -1) for x in xs], 1).double() for xs in (free.values(), slopes)
-    )
+    points, slope = _side_by_side([sites[name] for name in free]), torch.cat(slopes)
     # The identity holds about each component's own mean, and the gaps between them would only add noise.
-    groups = belief.components(sites[SITE].detach()) if SITE in sites else torch.zeros(count)
+    groups = belief.components(sites[SITE]) if SITE in sites else torch.zeros(count)
     total = 0.0
     for group in groups.unique():
         own = points[groups == group]
         total -= float(((own - own.mean(0)) * slope[groups == group]).sum())
     square = total / max(count - len(groups.unique()), 1) / points.shape[1]
     return math.sqrt(square) if square >= 0 else math.nan
+
+
+def _side_by_side(draws: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.reshape(len(x), -1) for x in draws], dim=1).double()
 
 
 def _unbounded(support: torch.distributions.constraints.Constraint, values: Tensor) -> bool:
@@ -390,6 +393,10 @@ def predictions_finding(figures: Mapping[str, float]) -> Finding:
     if coverage < LEAST_COVERAGE and (chance < BY_CHANCE or not held):
         return Finding(
             f"{text} The intervals fail: do not rely on the standard deviations of q_values.", True
+        )
+    if figures["return_noise"] > 2 * figures["return_std"]:
+        text += (
+            " That noise is most of their width, so this says little of intervals as narrow as the agent's."
         )
     return Finding(text)
 

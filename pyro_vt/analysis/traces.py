@@ -16,6 +16,9 @@ COSTS = {"elbo": "-ELBO", "td": "-TD factor", "returns": "-returns factor", "kl"
 def _metrics(subject: Any, method: str | None, needed: str) -> pd.DataFrame:
     """Take a method's metrics from an agent, a history or results; by default the first with `needed`."""
     metrics = getattr(subject, "history", subject).metrics
+    if "source" in metrics:  # A bandit puts all its trust in the source that it is using.
+        used = {f"trust/{i}": metrics.source == i for i in range(int(metrics.source.max()) + 1)}
+        metrics = metrics.combine_first(pd.DataFrame(used, dtype=float)[metrics.source.notna()])
     if method is not None:
         require_known(method, set(metrics.method), "method with metrics")
         metrics = metrics[metrics.method == method]
@@ -29,7 +32,7 @@ def _metrics(subject: Any, method: str | None, needed: str) -> pd.DataFrame:
 
 
 def trust(subject: Any, *, method: str | None = None, run: int = 0, ax: Axes | None = None) -> Axes:
-    """Stack the trust in each source over time, naming the most trusted.
+    """Stack the trust in each source over time, naming the most trusted. For ``bandit``, the one in use.
 
     Args:
         subject: An agent, its history, or results.

@@ -1,6 +1,7 @@
 import math
 
 import arviz as az
+import gymnasium as gym
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -9,21 +10,12 @@ import torch
 
 import pyro_vt as vt
 from pyro_vt.analysis.diagnosis import pareto_khat
-
-
-def placed(problem, factor=1.0, count=30, **settings):
-    """An agent whose guide is the exact posterior, with its deviations times `factor`."""
-    agent = problem.agent(**settings)
-    mean, covariance = problem.exact(agent, *problem.feed(agent, count))
-    guide = agent.guide
-    root = torch.tensor(np.linalg.cholesky(covariance) * factor).float() / guide.unit.view(-1, 1)
-    guide.loc.data[0], guide.diagonal.data[0] = torch.tensor(mean), root.diagonal()
-    guide.lower.assign(0, root)
-    return agent, mean, covariance
+from pyro_vt.core.source import Source
+from pyro_vt.models import MLP, Features, Linear
 
 
 def test_the_exact_posterior_raises_no_flag(problem):
-    agent, mean, covariance = placed(problem)
+    agent, mean, covariance = problem.placed()
 
     diagnosis = agent.diagnose()
 
@@ -40,7 +32,7 @@ def test_the_exact_posterior_raises_no_flag(problem):
 
 @pytest.mark.parametrize(("factor", "verdict"), [(0.2, "too narrow"), (0.6, "too narrow"), (3, "too wide")])
 def test_a_guide_of_the_wrong_width_is_flagged(problem, factor, verdict):
-    diagnosis = placed(problem, factor)[0].diagnose()
+    diagnosis = problem.placed(factor)[0].diagnose()
 
     assert diagnosis.flagged == ["guide"]
     assert verdict in diagnosis.findings["guide"].text
@@ -61,7 +53,7 @@ def test_narrowness_is_found_where_khat_cannot_be_used(rooms_sources):
 
 
 def test_a_likelihood_that_is_too_sharp_is_called_overconfident(problem):
-    diagnosis = placed(problem, lam=0.02 / 25)[0].diagnose()
+    diagnosis = problem.placed(lam=0.02 / 25)[0].diagnose()
 
     assert diagnosis.flagged == ["residuals"]
     assert diagnosis.figures["residual_ratio"] == pytest.approx(5, rel=0.3)
@@ -75,6 +67,63 @@ def test_a_point_estimate_and_an_empty_replay_are_explained(problem):
 
     assert "single point" in agent.diagnose().findings["guide"].text
     assert "sampled SVI" in agent.diagnose().findings["guide"].text
+
+
+ONE_STATE = vt.Spaces(gym.spaces.Discrete(1), gym.spaces.Discrete(2))
+
+
+def paid_for_ever(values, noise=0.0, length=10, **settings):
+    """An agent that cannot learn, where the first action pays 1 and the second 0: the values are 5 and 4."""
+    sources = vt.Sources([Source("only", Linear(Features(1), 2), torch.tensor(values))], ONE_STATE, 0.8)
+    agent, rng = vt.Agent(ONE_STATE, sources, seed=0, lr=1e-9, **settings), np.random.default_rng(0)
+    for step, action in enumerate(rng.integers(2, size=200), 1):
+        agent.observe(0, action, 1 - action + noise * rng.normal(), 0, truncated=step % length == 0)
+    return agent.diagnose()
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.5])
+@pytest.mark.parametrize(
+    ("values", "bandwidth", "fails"),
+    [([5.0, 4.0], 1e-4, False), ([3.0, 2.0], 1e-4, True), ([3.0, 2.0], 9, False)],
+)
+def test_intervals_fail_when_they_miss_the_true_values_whoever_acted(values, bandwidth, fails, noise):
+    diagnosis = paid_for_ever(values, noise, method="1-mgvt", bandwidth=bandwidth, factor_lr=0, draws=1)
+
+    assert ("predictions" in diagnosis.flagged) == fails
+
+
+def test_without_a_posterior_the_error_of_the_values_is_still_measured():
+    diagnosis = paid_for_ever([3.0, 2.0], length=200, method="bandit", updates=0)
+
+    assert diagnosis.figures["return_bias"] == pytest.approx(2, abs=0.1)
+    assert diagnosis.flagged == []
+    assert "no posterior" in str(diagnosis)
+
+
+def test_a_rule_without_values_is_named():
+    env = gym.make("Pendulum-v1")
+    agent = vt.Agent(env, vt.Sources.from_policies({"idle": lambda obs: [0.0]}, env), method="bandit", seed=0)
+    agent.learn(3)
+
+    assert "idle, has no Q-values" in agent.diagnose().findings["predictions"].text
+
+
+@pytest.mark.parametrize(("count", "actions"), [(500, 10), (2, 1_000)])
+def test_many_sources_or_actions_need_no_huge_array(count, actions):
+    spaces, q = (
+        vt.Spaces(gym.spaces.Box(-1, 1, (1,)), gym.spaces.Discrete(actions)),
+        MLP(Features(1), (16,), actions),
+    )
+    weights = torch.randn(count, q.size, generator=torch.Generator().manual_seed(0))
+    sources = vt.Sources([Source(f"s{i}", q, w, origin="one") for i, w in enumerate(weights)], spaces, 0.9)
+    agent = vt.Agent(spaces, sources, method="1-mgvt", guide="diagonal", draws=1, batch_size=1, seed=0)
+    for obs in np.linspace(-1, 1, 100):
+        agent.observe([obs], 0, 0.0, [obs])
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        agent.diagnose()
+
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 25e6
 
 
 @pytest.mark.parametrize("shape", [0.3, 0.9])
@@ -99,7 +148,7 @@ def test_looking_changes_nothing(problem, settings):
 
 
 def test_nuts_finds_the_closed_form_posterior_from_a_guide_that_is_too_narrow(problem):
-    agent, mean, covariance = placed(problem, 0.3, psi=0.0)
+    agent, mean, covariance = problem.placed(0.3, psi=0.0)
 
     chains = agent.nuts(draws=150, warmup=60, max_tree_depth=4)
 

@@ -1,3 +1,4 @@
+import inspect
 import uuid
 
 import numpy as np
@@ -70,6 +71,17 @@ def learned_width(sources):
     return dist.Normal(sources.mean(0), width).to_event(1)
 
 
+def pulled(model):
+    """Add a second factor: each weight was measured as one, with variance 0.01."""
+
+    def edited(batch):
+        weights = model(batch)
+        pyro.factor("pull", -(weights - 1).square().sum(-1) / 0.02)
+        return weights
+
+    return edited
+
+
 STOCK = ["AutoNormal", "AutoMultivariateNormal", "AutoIAFNormal", "AutoNormalMessenger"]
 
 
@@ -97,7 +109,7 @@ def test_a_stock_guide_recovers_the_closed_form_posterior(problem):
     np.testing.assert_allclose(draws.std(0), deviation, rtol=0.15)
 
 
-def test_a_foreign_guide_follows_the_bound_that_ours_do(problem):
+def test_an_external_guide_follows_the_bound_that_ours_do(problem):
     settings = {"method": "1-mgvt", "bandwidth": 0.01, "draws": 500}
     ours, loose, true = (
         problem.agent(**settings, **own)
@@ -144,6 +156,7 @@ def test_options_for_the_start_are_respected(problem):
         {"prior": declared},
         {"prior": non_centred},
         {"prior": learned_width},
+        {"model": pulled},
     ],
 )
 def test_agents_keep_to_themselves_and_continue_exactly_when_loaded(problem, tmp_path, code):
@@ -204,6 +217,67 @@ def test_fvt_refuses_a_guide_with_the_remedy(problem):
         vt.Agent(problem.sources.spaces, problem.sources, method="fvt", guide="low-rank")
     with pytest.raises(ValueError, match="method 1-mgvt"):
         vt.run("rooms", "fvt", prior="gaussian")
+
+
+@pytest.mark.parametrize("guide", ["cholesky", "AutoMultivariateNormal"])
+def test_a_factor_added_by_an_edit_gives_the_posterior_that_it_should(problem, guide):
+    agent, plain = problem.agent(model=pulled, guide=guide, draws=32), problem.agent()
+    mean, covariance = problem.exact(plain, *problem.feed(agent, 10))
+    precision = np.linalg.inv(covariance)
+
+    problem.converge(agent, 300, lr=0.1)
+
+    expected = np.linalg.solve(precision + 100 * np.eye(4), precision @ mean + 100)
+    np.testing.assert_allclose(agent.guide.sample(2000).mean(0), expected, atol=0.02)
+    assert "pull" in agent.history.metrics
+
+
+def test_an_edit_that_restates_the_factor_learns_the_same_and_one_that_drops_it_learns_nothing(problem):
+    def in_a_plate(model):
+        def edited(batch):
+            weights = pyro.poutine.block(model, hide=["td"])(batch)
+            with pyro.plate("transitions", 50), pyro.poutine.scale(scale=max(batch.total, 1) / 50):
+                pyro.sample("td", dist.Normal(0.0, 0.1), obs=model.td_error(weights, batch))
+            return weights
+
+        return edited
+
+    edits = [problem.observed(lambda: dist.Normal(0.0, 0.1)), in_a_plate]
+    edits += [lambda model: pyro.poutine.block(model, hide=["td"]), None]
+    *restated, deaf, plain = agents = [problem.agent(model=edit, lr=0.01) for edit in edits]
+    for agent in agents:
+        problem.feed(agent, 20)
+
+    for agent in restated:
+        torch.testing.assert_close(agent.guide.median(), plain.guide.median())
+    assert deaf.guide.kl(plain.model.prior) < 0.01 < plain.guide.kl(plain.model.prior)
+
+
+def test_an_edit_infers_the_noise_or_learns_it_as_a_parameter(problem):
+    positive = dist.constraints.positive
+    inferred, learned = (
+        problem.agent(model=problem.observed(noise), lr=0.05, draws=4)
+        for noise in (
+            lambda: dist.Normal(0.0, pyro.sample("noise", dist.LogNormal(0.0, 1.0)).unsqueeze(-1)),
+            lambda: dist.Normal(0.0, pyro.param("noise", torch.tensor(1.0), constraint=positive)),
+        )
+    )
+    for agent in (inferred, learned):
+        problem.feed(agent, 150)
+
+    assert 0.08 < inferred.guide.median()["noise"] < 0.2
+    assert 0.7 < learned.diagnose(khat=False).figures["residual_ratio"] < 1.4
+    assert "noise" not in pyro.get_param_store()
+
+
+def test_a_config_names_an_edit_and_each_run_gets_it(tmp_path, monkeypatch):
+    (tmp_path / "own_edits.py").write_text(f"import pyro\n{inspect.getsource(pulled)}")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    method = {"method": "1-mgvt", "guide": "diagonal", "model": "own_edits:pulled"}
+    metrics = vt.run("rooms", {"edited": method}, runs=2, steps=2, workers=1).metrics
+
+    assert (metrics.groupby("run").pull.max() < 0).tolist() == [True, True]
 
 
 def test_an_experiment_compares_guides_and_each_run_stands_alone():

@@ -100,6 +100,27 @@ def test_a_discrete_observation_is_a_strip():
     assert actions.tolist() == [[0, 1, 0]]
 
 
+@pytest.mark.parametrize(
+    ("space", "rule"),
+    [
+        (gym.spaces.Box(-1, 1, (2,)), lambda obs: [0.0, obs[0] - obs[1]]),
+        (gym.spaces.MultiDiscrete([2, 3], start=[0, 4]), lambda obs: [0, 5 + (obs[0] > obs[1])]),
+    ],
+)
+def test_a_rules_actions_are_mapped_entry_by_entry_and_its_lack_of_values_is_named(space, rule):
+    spaces = vt.Spaces(gym.spaces.Box(0, 1, (2,)), space)
+    agent = vt.Agent(spaces, vt.Sources.from_policies({"rule": rule}, spaces), method="bandit", seed=0)
+    agent.observe([0, 0], agent.act([0, 0]), 0.0, [0, 1])
+
+    centres, shown = cells(plots.policy_map(agent, cells=3, entry=1))
+
+    first = getattr(space, "start", [0, 0])[1]
+    np.testing.assert_allclose(shown + first, [[rule(obs)[1] for obs in row] for row in centres], atol=1e-6)
+    assert [text.get_text() for text in plots.trust(agent).get_legend().texts] == ["rule"]
+    with pytest.raises(ValueError, match="'rule' is a policy with no values"):
+        plots.value_map(agent)
+
+
 def test_traces_name_the_sources_and_the_terms(agent):
     names = [text.get_text() for text in plots.trust(agent).get_legend().texts]
     loss, td, kl = (line.get_ydata() for line in plots.elbo(agent).lines)

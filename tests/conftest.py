@@ -1,6 +1,7 @@
 import gymnasium as gym
 import matplotlib
 import numpy as np
+import pyro
 import pytest
 import torch
 from matplotlib import pyplot
@@ -46,10 +47,18 @@ class Problem:
         covariance = np.linalg.inv(precision + design.T @ design / noise)
         return covariance @ (precision @ prior.mean.numpy() + design.T @ rewards / noise), covariance
 
+    def placed(self, factor=1.0, count=30, **settings):
+        """An agent whose guide is the exact posterior, with its deviations times `factor`."""
+        agent = self.agent(**settings)
+        mean, covariance = self.exact(agent, *self.feed(agent, count))
+        guide = agent.guide
+        root = torch.tensor(np.linalg.cholesky(covariance) * factor).float() / guide.unit.view(-1, 1)
+        guide.loc.data[0], guide.diagonal.data[0] = torch.tensor(mean), root.diagonal()
+        guide.lower.assign(0, root)
+        return agent, mean, covariance
+
     def converge(self, agent, steps, lr=0.03):
         """Run ordinary Pyro on the whole replay, with a step size that decays a hundredfold."""
-        import pyro
-
         batch = agent.learner.batch_at(agent.learner.replay.spread())
         optim = pyro.optim.ClippedAdam({"lr": lr, "lrd": 0.01 ** (1 / steps), "clip_norm": 1e9})
         svi = pyro.infer.SVI(agent.model, agent.guide, optim, agent.learner.inference.elbo)
@@ -57,6 +66,22 @@ class Problem:
             torch.manual_seed(0)
             for _ in range(steps):
                 svi.step(batch)
+
+    @staticmethod
+    def observed(noise):
+        """Make an edit that replaces the TD factor by observing the errors under `noise()`."""
+
+        def edit(model):
+            def edited(batch):
+                weights = pyro.poutine.block(model, hide=["td"])(batch)
+                errors, likelihood = model.td_error(weights, batch), noise()
+                with pyro.poutine.scale(scale=max(batch.total, 1) / errors.shape[-1]):
+                    pyro.sample("td", likelihood.expand(errors.shape).to_event(1), obs=errors)
+                return weights
+
+            return edited
+
+        return edit
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ import pyro.distributions as dist
 import pytest
 import torch
 import xarray as xr
+from pyro.infer.inspect import get_model_relations
+from scipy import stats
 
 import pyro_vt as vt
 
@@ -40,7 +42,14 @@ def test_it_round_trips_through_netcdf_and_goes_into_arviz(cartpole, tmp_path):
     data.to_netcdf(str(tmp_path / "agent.nc"))
     loaded = az.from_netcdf(str(tmp_path / "agent.nc"))
 
-    for group in ("posterior", "prior", "posterior_predictive", "constant_data"):
+    for group in (
+        "posterior",
+        "prior",
+        "posterior_predictive",
+        "log_likelihood",
+        "observed_data",
+        "constant_data",
+    ):
         for name, values in data[group].data_vars.items():
             xr.testing.assert_equal(loaded[group][name], values)
     assert json.loads(loaded.attrs["settings"])["batch_size"] == 8
@@ -60,6 +69,70 @@ def test_td_residuals_are_rewards_less_values_where_episodes_end(problem):
     np.testing.assert_allclose(
         data.posterior_predictive["td_residual"][0], rewards - weights @ design.T, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("freedom", [None, 5.0])
+def test_td_is_observed_replicated_and_scored_under_the_models_likelihood(problem, freedom):
+    agent = problem.agent(model=freedom and problem.observed(lambda: dist.StudentT(freedom, 0.0, 0.1)))
+    design, rewards = problem.feed(agent, 6)
+
+    data = agent.to_arviz(draws=500)
+
+    predicted = data.posterior["layer0_weight"].values.reshape(-1, 4) @ design.T
+    noise = stats.t(freedom, scale=0.1) if freedom else stats.norm(scale=0.1)
+    np.testing.assert_allclose(data.observed_data["td"], rewards, atol=1e-5)
+    np.testing.assert_allclose(data.log_likelihood["td"][0], noise.logpdf(rewards - predicted), atol=1e-3)
+    assert (
+        stats.kstest((data.posterior_predictive["td"][0].values - predicted).ravel(), noise.cdf).pvalue
+        > 0.001
+    )
+
+
+def test_loo_is_the_exact_one_and_compare_prefers_the_true_noise(problem):
+    agents = {lam: problem.placed(count=40, lam=lam)[0] for lam in (0.02, 0.5)}
+    design, rewards = problem.feed(problem.agent(), 40)
+    exact = 0
+    for row, (x, y) in enumerate(zip(design, rewards, strict=True)):
+        mean, covariance = problem.exact(agents[0.02], np.delete(design, row, 0), np.delete(rewards, row))
+        exact += stats.norm(x @ mean, (x @ covariance @ x + 0.01) ** 0.5).logpdf(y)
+
+    data = {str(lam): agent.to_arviz() for lam, agent in agents.items()}
+
+    assert az.loo(data["0.02"], var_name="td", pointwise=True).loo_i.sum() == pytest.approx(exact, abs=1)
+    assert az.compare(data, var_name="td").index[0] == "0.02"
+    if az.__version__.startswith("0."):
+        assert len(az.plot_ppc(data["0.02"], var_names=["td"], num_pp_samples=3).lines) > 3
+
+
+def test_a_factor_of_ones_own_is_never_scored_as_the_gaussian(problem, caplog):
+    def absolute(model):
+        def edited(batch):
+            weights = pyro.poutine.block(model, hide=["td"])(batch)
+            pyro.factor("td", -model.td_error(weights, batch).abs().mean(-1) * batch.total)
+            return weights
+
+        return edited
+
+    replaced, kept = (problem.agent(model=edit) for edit in (absolute, lambda model: model))
+    for agent in (replaced, kept):
+        problem.feed(agent, 3)
+
+    assert "log_likelihood" in kept.to_arviz(draws=2)
+    assert "log_likelihood" not in replaced.to_arviz(draws=2)
+    assert "obs=errors" in caplog.text
+
+
+@pytest.mark.parametrize("guide", ["cholesky", "AutoNormal"])
+def test_pyros_own_tools_predict_q_values_and_draw_the_model(problem, guide):
+    agent = problem.agent(guide=guide)
+    problem.feed(agent, 3)
+    batch = agent.sample_batch()
+
+    with pyro.get_param_store().scope():
+        drawn = pyro.infer.Predictive(agent.model, guide=agent.guide, num_samples=3)(batch)
+
+    torch.testing.assert_close(drawn["q"], batch.obs @ drawn["weights"].view(3, 2, 2).mT)
+    assert get_model_relations(agent.model, (batch,))["sample_sample"] == {"weights": [], "td": ["weights"]}
 
 
 @pytest.mark.parametrize("method", ["gvt", "1-mgvt"])
