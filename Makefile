@@ -19,10 +19,20 @@ test: docs
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 -m "not slow"
 
-# Adds the slow tests, and ArviZ 1.x, which needs Python 3.12 or later.
-test-all: test .venv-arviz1/ready.stamp
+# Adds the slow tests, the lowest versions that pyproject.toml allows, and ArviZ 1.x, which needs Python 3.12.
+test-all: test .venv-lowest/ready.stamp .venv-arviz1/ready.stamp
 	$(BIN)/pytest -m slow
+	.venv-lowest/bin/python -m pytest -n 2 -m "not slow"
 	.venv-arviz1/bin/python -m pytest tests/analysis -m "not slow"
+
+# Each "name>=version" becomes a constraint "name==version". Minari needs NumPy 2, so it is left out.
+.venv-lowest/ready.stamp: pyproject.toml
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-lowest -c conda-forge python=3.11 pip \
+		"pytorch-cpu=$$(sed -nE 's/.*"torch>=([0-9.]+).*/\1/p' $<)"
+	grep -v setuptools $< | grep -oE '"[a-z0-9-]+>=[0-9.]+' | tr -d '"' | sed 's/>=/==/' > .venv-lowest/floors.txt
+	.venv-lowest/bin/pip install --quiet -c .venv-lowest/floors.txt -e ".[dask,onnx,parquet,tensorboard]" \
+		hypothesis ipykernel nbclient psutil pytest pytest-xdist sb3-contrib
+	touch $@
 
 .venv-arviz1/ready.stamp: pyproject.toml
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-arviz1 -c conda-forge python=3.12 pytorch-cpu pip
