@@ -17,6 +17,11 @@ GAP = 1.5
 
 _CLOCK = r"(?:\d+ days?,? )?\d+:\d\d(?::\d\d(?:\.\d+)?)?"
 _YEAR_LAST = r"^(?:[^\W\d]+,? )?(\d\d?)[./-] ?(\d\d?)[./-] ?(\d{4}|\d\d)\b,?"
+_RESPELLINGS: dict[str, Any] = {
+    r"(?<=[\d ])([ap])\.? ?m\b\.?": lambda match: f"{match[1].upper()}M",
+    r"(?<=[\dM]) [A-Z]{3,4}$": "",  # Names of zones are ambiguous.
+    r"_(\d\d)[-_:]?(\d\d)[-_:]?(\d\d)$": r" \1:\2:\3",
+}
 _COMPACT_DATES = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
@@ -101,14 +106,8 @@ def _instants(cells: pd.Series, time_format: str | None = None) -> tuple[Array, 
         return (cells - cells.iloc[0]).dt.total_seconds().to_numpy(), True
     if time_format is None and pd.notna(pd.to_numeric(str(cells.iloc[0]), errors="coerce")):
         values = number(cells)
-        form = _COMPACT_DATES.get(len(first := f"{values[0]:.0f}"))
-        if form and first[:2] in ("19", "20") and not (values % 1).any():
-            dates = pd.to_datetime(
-                pd.Series(values.astype(np.int64)).astype(str), format=form, errors="coerce"
-            )
-            if dates.notna().all():
-                return _instants(dates)
-        return values - values[0], False
+        seconds = _compact(values)
+        return (values - values[0], False) if seconds is None else (seconds, True)
     text = cells.astype(str).str[:100]
     if time_format is not None:
         readings = [pd.to_datetime(text, format=time_format, errors="coerce", utc=True)]
@@ -121,6 +120,20 @@ def _instants(cells: pd.Series, time_format: str | None = None) -> tuple[Array, 
     why = "so the day could come first or second. Give a time_format, such as '%d/%m/%Y %H:%M'"
     refuse(cells, any(not np.array_equal(seconds, other) for other in others), why)
     return seconds, True
+
+
+def _compact(values: Array) -> Array | None:
+    """Return the seconds since the first, if all these numbers are dates such as 202501130015."""
+    digits = len(first := f"{values[0]:.0f}")
+    if digits == 17:  # Milliseconds follow.
+        values, digits = values / 1000, 14
+    elif digits in (10, 12) and "21" <= first[:2] <= "39":  # The century is left out.
+        values, digits = values + 20 * 10.0**digits, digits + 2
+    if digits not in _COMPACT_DATES or not 19 <= values[0] / 10 ** (digits - 2) < 21:
+        return None
+    text = pd.Series(values // 1).map("{:.0f}".format)
+    dates = pd.to_datetime(text, format=_COMPACT_DATES[digits], errors="coerce")
+    return _instants(dates)[0] + values % 1 if dates.notna().all() else None
 
 
 def _year_first(text: pd.Series) -> list[pd.Series]:
@@ -140,8 +153,9 @@ def _year_first(text: pd.Series) -> list[pd.Series]:
 
 def _dates(text: pd.Series) -> pd.Series:
     """Read unambiguous dates: all at once where they are spelled alike, and the rest singly."""
-    if re.search(zone := r"(?<=[\dM]) (?![AP]M$)[A-Z]{3,4}$", text.iloc[0]):  # Names of zones are ambiguous.
-        text = text.str.replace(zone, "", regex=True)
+    for pattern, plain in _RESPELLINGS.items():
+        if re.search(pattern, text.iloc[0]):
+            text = text.str.replace(pattern, plain, regex=True)
     with warnings.catch_warnings(action="ignore"):  # Pandas warns of formats that begin with the day.
         guesses = (guess_datetime_format(x) for x in text.iloc[:: len(text) // 8 + 1])
         form = next(filter(None, guesses), "ISO8601")

@@ -226,6 +226,9 @@ FORMS = [
     "%Y%m%d%H",
     "%Y%m%d%H%M",
     "%Y%m%d%H%M%S",
+    "%Y%m%d%H%M%S250",
+    "%y%m%d%H%M",
+    "%Y-%m-%d_%H-%M-%S",
     "%Y%m%dT%H%M%SZ",
     "%Y/%m/%d %H:%M",
     "%Y-%m-%d %I:%M %p",
@@ -252,7 +255,8 @@ def test_the_usual_spellings_of_time_give_the_same_chains(read_text, form, max_g
 def test_twelve_hour_times_may_begin_at_midnight(read):
     times = pd.date_range("2025-01-13", periods=60, freq="15min").strftime("%m/%d/%Y %I:%M %p")
 
-    assert len(read(rows(time=times)).obs) == len(read(rows(time=times.str[11:])).obs) == 59
+    for spelled in (times, times.str[11:], times.str.lower(), times.str.lower().str.replace("m", ".m.")):
+        assert len(read(rows(time=spelled)).obs) == 59
 
 
 @pytest.mark.parametrize(
