@@ -313,6 +313,8 @@ def _value(cell: Any) -> Any:
 
 def changes(cells: pd.Series) -> Array:
     """Say where a label differs from the next row's. An empty cell keeps the label above it."""
+    if cells.dtype.kind in "iu" and not cells.hasnans:
+        return np.diff(cells) != 0
     codes, distinct = pd.factorize(cells.astype(str).mask(empty(cells)) if cells.dtype == object else cells)
     labels = np.append(pd.factorize(np.array(list(map(_value, distinct)), object))[0], -1)[codes]
     return np.diff(pd.Series(labels).mask(empty(cells)).ffill().fillna(-1)) != 0

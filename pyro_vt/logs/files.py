@@ -224,7 +224,8 @@ def _parsed(cells: pd.Series, mark: str) -> pd.Series:
 
 
 def _all_numbers(text: pd.Series) -> pd.Series | None:
+    cells = np.asarray(text, object)
     try:
-        return pd.Series(np.array([x or "nan" for x in text.tolist()], float), text.index, name=text.name)
+        return pd.Series(np.where(cells == "", "nan", cells).astype(float), text.index, name=text.name)
     except ValueError:
         return None
