@@ -98,7 +98,8 @@ def test_loo_is_the_exact_one_and_compare_prefers_the_true_noise(problem):
 
     data = {str(lam): agent.to_arviz() for lam, agent in agents.items()}
 
-    assert az.loo(data["0.02"], var_name="td", pointwise=True).loo_i.sum() == pytest.approx(exact, abs=1)
+    loo = az.loo(data["0.02"], var_name="td")
+    assert (loo.elpd_loo if az.__version__.startswith("0.") else loo.elpd) == pytest.approx(exact, abs=1)
     assert az.compare(data, var_name="td").index[0] == "0.02"
     if az.__version__.startswith("0."):
         assert len(az.plot_ppc(data["0.02"], var_names=["td"], num_pp_samples=3).lines) > 3
