@@ -20,11 +20,11 @@ class WeightMixture(dist.MixtureSameFamily):
         return super().expand(batch_shape, _instance)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        """Draw from the chosen component alone where that is diagonal. Torch draws from every one."""
+        """Make many draws from the chosen diagonal components alone. Torch draws from every one."""
         normal = getattr(self.component_distribution, "base_dist", None)
-        if not isinstance(normal, torch.distributions.Normal):
-            return super().sample(sample_shape)
         shape = (*sample_shape, *self.batch_shape)
+        if not shape or not isinstance(normal, torch.distributions.Normal):
+            return super().sample(sample_shape)
         chosen = (
             self.mixture_distribution.expand(shape)
             .sample()[..., None, None]

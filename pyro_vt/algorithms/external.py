@@ -23,6 +23,8 @@ from pyro_vt.guides import SITE, DiagonalGuide, GaussianParts, Generators, centr
 Model = Callable[[Any], Tensor]
 """Pyro code that takes a batch and returns the weights that it drew."""
 
+PART_OF_PRIOR = "part_of_prior"
+"""Marks, in their ``infer`` dictionaries, the sites of a prior that is more than one distribution."""
 SUMMARY_DRAWS = 255
 """Draws behind a mean or a quantile, for which a guide that only samples has no formula."""
 
@@ -83,7 +85,7 @@ class Sites:
         latent: Those that a guide must sample.
         size: The number of weights.
         direct: Whether the weights are the value of the site ``"weights"``.
-        simple: Whether that site is all there is to infer or to record.
+        simple: Whether that site is the whole prior, and all there is to infer or to record.
         nesting: How many axes the model's own plates take.
     """
 
@@ -99,7 +101,8 @@ class Sites:
         self._kept = [n for n, x in self.all.items() if n in self.latent or x["infer"].get("_deterministic")]
         self.size = weights.shape[-1]
         self.direct = SITE in self.latent and self.latent[SITE]["value"] is weights
-        self.simple = self.direct and self._kept == [SITE] and not trace.param_nodes
+        alone = self.direct and self._kept == [SITE] and not trace.param_nodes
+        self.simple = alone and not self.all[SITE]["infer"].get(PART_OF_PRIOR)
         frames = [frame for site in self.all.values() for frame in site["cond_indep_stack"]]
         self.nesting: int = max((-frame.dim for frame in frames if frame.vectorized), default=0)
 
@@ -204,6 +207,9 @@ class ExternalGuide:
         self._anchors: dict[str, Anchor] = {}
         self._summary: tuple[list[int], tuple[Tensor, Tensor, Tensor]] | None = None
         with drawing_from(generator), poutine.block(), self._scope():
+            # Randomness that a guide keeps outside its parameters, such as a flow's permutation, is drawn
+            # again on loading. So stored agents need every draw up to its first call to stay as it is.
+            self._model()
             self.inner = build(lambda batch=example: model(batch))  # type: ignore[misc]
             if not callable(self.inner):
                 raise ValueError(

@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, MixtureSameFamily
 
 from pyro_vt.algorithms.elbo import KLBoundELBO, SampledELBO
-from pyro_vt.algorithms.external import ExternalGuide, Model, Sites, drawing_from, sample_sites
+from pyro_vt.algorithms.external import PART_OF_PRIOR, ExternalGuide, Model, Sites, drawing_from, sample_sites
 from pyro_vt.algorithms.optim import ScaledAdam
 from pyro_vt.core.runtime import Scope
 from pyro_vt.core.settings import Settings, import_object, require_known
@@ -163,7 +163,7 @@ class Inference:
             else:
                 factory = _FOR_EVERY_SITE.get(factory, factory)
             if self.closed_form:
-                options |= {"start": "components"} if tighten else {}
+                options |= {"start": "components"} if tighten and "components" in options else {}
                 self.guide = _built(factory, options | {"generators": generators}, self.model, example)
                 self.optim, self.elbo = optimiser(self.guide), KLBoundELBO(settings.draws, tighten=tighten)
         if not self.closed_form:
@@ -279,7 +279,7 @@ def custom_prior(
         )
     if list(sites) == [SITE] and sites[SITE]["value"] is weights and not trace.param_nodes:
         return _over_weights(sites[SITE]["fn"], size)
-    return program
+    return poutine.infer_config(program, config_fn=lambda site: {PART_OF_PRIOR: True})
 
 
 def _over_weights(prior: Distribution, size: int) -> Distribution:

@@ -6,7 +6,8 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.infer.autoguide import AutoNormal
+from pyro.distributions import transforms
+from pyro.infer.autoguide import AutoNormal, AutoNormalizingFlow
 from scipy import stats
 from torch import nn
 
@@ -80,6 +81,18 @@ def pulled(model):
         return weights
 
     return edited
+
+
+def flow(model):
+    """Its permutation is random, and is no parameter."""
+    steps = lambda size: [transforms.affine_coupling(size, [4]), transforms.permute(size)]  # noqa: E731
+    return AutoNormalizingFlow(model, lambda size: transforms.ComposeTransformModule(steps(size)))
+
+
+def sparse(sources):
+    weights = pyro.sample("weights", dist.Normal(sources.mean(0), 0.3).to_event(1))
+    pyro.factor("sparsity", -weights.abs().sum(-1))
+    return weights
 
 
 STOCK = ["AutoNormal", "AutoMultivariateNormal", "AutoIAFNormal", "AutoNormalMessenger"]
@@ -156,6 +169,8 @@ def test_options_for_the_start_are_respected(problem):
         {"prior": declared},
         {"prior": non_centred},
         {"prior": learned_width},
+        {"prior": sparse},
+        {"guide": flow},
         {"model": pulled},
     ],
 )
@@ -278,6 +293,18 @@ def test_a_config_names_an_edit_and_each_run_gets_it(tmp_path, monkeypatch):
     metrics = vt.run("rooms", {"edited": method}, runs=2, steps=2, workers=1).metrics
 
     assert (metrics.groupby("run").pull.max() < 0).tolist() == [True, True]
+
+
+@pytest.mark.parametrize("guide", ["cholesky", "AutoNormal"])
+def test_an_agent_on_the_cpu_leaves_the_gpus_alone(problem, guide, monkeypatch):
+    touched = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    for name in ("get_rng_state", "set_rng_state", "manual_seed_all"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: touched.append(name))
+
+    problem.feed(problem.agent(guide=guide), 1)
+
+    assert touched == []
 
 
 def test_an_experiment_compares_guides_and_each_run_stands_alone():
