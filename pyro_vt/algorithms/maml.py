@@ -70,6 +70,7 @@ class RolloutCollector:
         self.spec, self.spaces, self.episodes, self.rng = spec, spaces, episodes, rng
         self.tasks: Sequence[Mapping[str, Any]] = ()
         self.envs: list[gym.Env[Any, Any]] = []
+        self.batch: Any = _InTurn(())
 
     def set_tasks(self, tasks: Sequence[Mapping[str, Any]]) -> None:
         """Make the environments of the tasks that `collect` plays."""
@@ -79,22 +80,19 @@ class RolloutCollector:
         self.tasks, first = tasks, [self._make(task) for task in tasks]
         for task, env in zip(tasks, first, strict=True):
             self.spaces.require_match(Spaces.of(env), f"the task {task}")
-        vectorised = VECTORISED.get(type(first[0].unwrapped))
-        if (
-            vectorised
-            and not self.spec.additional_wrappers
-            and not any("max_episode_steps" in x for x in tasks)
-        ):
+        # A stand-in knows nothing of a user's wrappers, or of a task's own time limit.
+        plain = not self.spec.additional_wrappers and all("max_episode_steps" not in x for x in tasks)
+        if plain and (vectorised := VECTORISED.get(type(first[0].unwrapped))):
             self.batch = vectorised([env.unwrapped for env in first for _ in range(self.episodes)])
         else:
             pairs = zip(tasks, first, strict=True)
-            self.batch = _InTurn(
-                [self._make(x) if i else env for x, env in pairs for i in range(self.episodes)]
-            )
+            envs = [self._make(task) if i else env for task, env in pairs for i in range(self.episodes)]
+            self.batch = _InTurn(envs)
+        for env in self.envs:
+            env.reset(seed=int(self.rng.integers(2**32)))
 
     def _make(self, task: Mapping[str, Any]) -> Any:
         self.envs.append(env := gym.make(self.spec, disable_env_checker=True, **task))
-        env.reset(seed=int(self.rng.integers(2**32)))
         return env
 
     def collect(self, sample: Callable[[Array, Array], Array]) -> Episodes:
@@ -116,6 +114,7 @@ class RolloutCollector:
 
     def close(self) -> None:
         """Close the environments."""
+        self.batch = _InTurn(())
         while self.envs:
             self.envs.pop().close()
 
