@@ -112,12 +112,15 @@ class Spaces:
 
     def check(self, packed: Array) -> Array:
         """Return packed observations, or raise if one is not finite or names no category."""
-        if packed.size and not abs(packed).max() <= LARGEST:
-            raise ValueError(f"The observation is NaN or infinite, or beyond {LARGEST}: {packed}.")
+        outside = 0
         if self._whole.size:
             whole = packed.take(self._whole, axis=-1)
-            if (np.minimum(np.maximum(np.rint(whole), self._first), self._last) != whole).any():
-                raise ValueError(f"The observation {packed} is outside {self.observation_space}.")
+            nearest = np.minimum(np.maximum(np.rint(whole), self._first), self._last)
+            outside = int(np.count_nonzero(nearest != whole))
+        if (outside or self._whole.size < self.size) and packed.size and not abs(packed).max() <= LARGEST:
+            raise ValueError(f"The observation is NaN or infinite, or beyond {LARGEST}: {packed}.")
+        if outside:
+            raise ValueError(f"The observation {packed} is outside {self.observation_space}.")
         if self._bytes.size:
             pixels = packed if self._bytes.size == self.size else packed.take(self._bytes, axis=-1)
             if (pixels.clip(0, 255).astype(np.uint8) != pixels).any():
