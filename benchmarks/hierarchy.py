@@ -1,9 +1,11 @@
 """The hierarchical learners against exact optima, their speed, and transfer between plants.
 
-    python benchmarks/hierarchy.py [small] [taxi] [speed] [transfer]
+    python benchmarks/hierarchy.py [small] [settling] [taxi] [stuck] [speed] [transfer] [--methods NAME ...]
 
 small:    the greedy policy's exact gain on the small AGV task, in discrete and continuous time.
+settling: the steps after which that gain stays at the recursive optimum.
 taxi:     the start states of Gymnasium's Taxi from which the greedy policy is not optimal.
+stuck:    the longest call of the greedy policy, in snapshots of learners on the large AGV task.
 speed:    steps per second of processor time, and memory, on the large AGV task.
 transfer: steps to 95% of the final reward rate on unseen plants.
 
@@ -11,9 +13,12 @@ The defaults were tuned on other seeds and plants than these.
 """
 
 import argparse
+import functools
+import itertools
 import runpy
 import time
 import tracemalloc
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import gymnasium as gym
@@ -28,32 +33,79 @@ from pyro_vt.hierarchy.prior import TablePrior
 
 SEED = 1_000
 BLOCK, BLOCKS_AVERAGED = 1_000, 5
+SMALL_OPTIMA = dict.fromkeys(("har", "hdr", "rvi"), 1 / 6) | dict.fromkeys(("rar", "maxq", "hh"), -7 / 30)
+TAXI_RUNS = {  # Seeds and steps.
+    "maxq": (5, 30_000),
+    "hdr": (5, 30_000),
+    "hh": (5, 30_000),
+    "har": (5, 100_000),
+    "rar": (20, 100_000),
+}
 
 
-def small(seeds: int = 20, steps: int = 30_000) -> None:
-    targets = {"har": 1 / 6, "hdr": 1 / 6, "rvi": 1 / 6, "rar": -7 / 30, "maxq": -7 / 30}
-    for continuous_time in (False, True):
-        for method, target in targets.items():
-            hits = 0
-            for seed in range(SEED, SEED + seeds):
-                env = gym.make("pyro_vt/AGVSmall-v0", continuous_time=continuous_time)
-                agent = vt.HierarchicalAgent(env, method=method, seed=seed)
-                agent.learn(steps)
-                hits += abs(FiniteTask.under(agent, env).gain() * env.unwrapped.mean_duration - target) < 1e-7
-            print(f"{method}, continuous_time={continuous_time}: {hits} of {seeds} exact", flush=True)
+def is_optimal(agent: vt.HierarchicalAgent) -> bool:
+    """Whether the greedy policy has the exact gain that its method should reach on the small task."""
+    gain = FiniteTask.under(agent, agent.env).gain() * agent.env.unwrapped.mean_duration
+    return abs(gain - SMALL_OPTIMA[agent.method]) < 1e-7
 
 
-def taxi(seeds: int = 5) -> None:
+def small_agents(method: str, continuous_time: bool, seeds: int = 20) -> Iterator[vt.HierarchicalAgent]:
+    for seed in range(SEED, SEED + seeds):
+        env = gym.make("pyro_vt/AGVSmall-v0", continuous_time=continuous_time)
+        yield vt.HierarchicalAgent(env, method=method, seed=seed)
+
+
+def small(methods: Sequence[str] = ("har", "hdr", "rvi", "maxq"), steps: int = 30_000) -> None:
+    for continuous_time, method in itertools.product((False, True), methods):
+        hits = []
+        for agent in small_agents(method, continuous_time):
+            agent.learn(steps)
+            hits.append(is_optimal(agent))
+        print(f"{method}, continuous_time={continuous_time}: {sum(hits)} of {len(hits)} exact", flush=True)
+
+
+def settling(methods: Sequence[str] = ("hh", "rar"), steps: int = 5_000, every: int = 250) -> None:
+    for continuous_time, method in itertools.product((False, True), methods):
+        times = []
+        for agent in small_agents(method, continuous_time):
+            settled = every
+            while agent.history.steps < steps:
+                agent.learn(every)
+                settled = settled if is_optimal(agent) else agent.history.steps + every
+            times.append(settled)
+        print(
+            f"{method}, continuous_time={continuous_time}: {sum(x <= steps for x in times)} of {len(times)} "
+            f"settle within {steps:,} steps, median {np.median(times):,.0f}, slowest {max(times):,}",
+            flush=True,
+        )
+
+
+def taxi(methods: Sequence[str] = tuple(TAXI_RUNS)) -> None:
     graph = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "taxi.py"))["graph"]
     optimum = pd.Series(FiniteTask.of(gym.make("Taxi-v4")).values(0.99))
-    for method, steps in {"maxq": 30_000, "hdr": 30_000, "har": 100_000, "rar": 100_000}.items():
-        misses = []
+    for method in methods:
+        (seeds, steps), misses = TAXI_RUNS[method], []
         for seed in range(SEED, SEED + seeds):
             agent = vt.HierarchicalAgent(gym.make("Taxi-v4"), method=method, graph=graph, seed=seed)
             agent.learn(steps)
             values = pd.Series(FiniteTask.under(agent, agent.env).values(0.99))
             misses.append(int((values < optimum - 1e-6).sum()))
         print(f"{method}, {steps:,} steps: not optimal from {misses} of {len(optimum)} starts", flush=True)
+
+
+def stuck(methods: Sequence[str] = ("har", "rar", "maxq", "hh", "har"), snapshots: int = 10) -> None:
+    plant = functools.partial(gym.make, "pyro_vt/AGV-v0", continuous_time=True)
+    for seed, method in enumerate(methods, SEED):
+        agent, longest, gains = vt.HierarchicalAgent(plant(), method=method, seed=seed), [], []
+        agent.learn(150_000)
+        for _ in range(snapshots):
+            agent.learn(10_000)
+            trace = agent.trace(plant(), 2_000)
+            loads = trace.state.map(lambda state: state.load)
+            calls = ((loads == 0) & (loads.shift(fill_value=0) != 0)).cumsum()  # A job ends by unloading.
+            longest.append(int(calls.value_counts().max()))
+            gains.append(round(float(trace.reward.sum() / trace.duration.sum()), 3))
+        print(f"{method}: most steps for one job {longest}, reward per second {gains}", flush=True)
 
 
 def speed(steps: int = 200_000) -> None:
@@ -116,11 +168,16 @@ def transfer(sources: int = 8, targets: int = 10, long: int = 250_000, short: in
 
 
 if __name__ == "__main__":
-    parts = {"small": small, "taxi": taxi, "speed": speed, "transfer": transfer}
+    parts = {part.__name__: part for part in (small, settling, taxi, stuck, speed, transfer)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    chosen = parser.parse_args().parts or list(parts)
+    parser.add_argument("--methods", nargs="+", help="in place of the usual ones, but for speed and transfer")
+    arguments = parser.parse_args()
+    chosen = arguments.parts or list(parts)
     if unknown := set(chosen) - set(parts):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
     for name in chosen:
-        parts[name]()
+        if arguments.methods and name not in ("speed", "transfer"):
+            parts[name](arguments.methods)
+        else:
+            parts[name]()

@@ -1,6 +1,7 @@
 """The large automated guided vehicle (AGV) task, and the base class that the small one shares."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -188,6 +189,7 @@ class AGV(Plant):
         self.arrival_gap = within("arrival_gap", arrival_gap, 1, 1e12)
         mix = per_part("part_mix", part_mix, PARTS, lambda name, share: within(name, share, 0, math.inf))
         self.part_mix = np.divide(mix, positive("the sum of part_mix", sum(mix)))
+        self._mix_bounds = tuple(np.cumsum(self.part_mix)[:-1].tolist())
         self.assembly_times = per_part("assembly_times", assembly_times, PARTS, positive)
         self.rewards = per_part("rewards", rewards, PARTS, finite)
 
@@ -237,7 +239,7 @@ class AGV(Plant):
     def _catch_up(self) -> None:
         """Play the arrivals and finished assemblies that are due."""
         while self._arrival_at <= self.clock:
-            self._lines[self.np_random.choice(PARTS, p=self.part_mix)].stock += 1
+            self._lines[bisect(self._mix_bounds, self.np_random.random())].stock += 1
             self._arrival_at += self.np_random.poisson(self.arrival_gap)
         for part, line in enumerate(self._lines):
             while line.done_at <= self.clock:

@@ -107,7 +107,7 @@ def test_throughput_runs_go_to_the_workers_once(tmp_path, monkeypatch):
     for _ in range(2):
         (table,) = reproduce("throughput-small", out=tmp_path, workers=3, **options).values()
 
-    assert calls == [(4, 3), (0, 3)]
+    assert calls == [(5, 3), (0, 3)]
     pd.testing.assert_frame_equal(table, alone)
 
 

@@ -54,6 +54,8 @@ def _loop_from_1(loop: State) -> None:
     for learner in loop["learner"].get("runs", [loop["learner"]]):
         if "replay" in learner:
             learner["replay"] = _replay_from_1(learner["replay"])
+        for call in learner.get("calls", []):
+            call["latest"] = []
         if "bank" in learner:
             learner["rule"] = {name: learner[name] for name in _BANDIT_RULE}
         if "window" in learner:

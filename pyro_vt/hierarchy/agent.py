@@ -58,7 +58,8 @@ class AverageSettings(TableSettings):
     Attributes:
         gain_window: About how many steps a gain is averaged over.
         gain_floor: The least gain that an update may use, per unit of time: a number, ``"auto"`` to work it
-            out from the rewards, or ``"none"``.
+            out from the rewards, or ``"none"``. With ``"auto"``, ``rar`` also caps each subtask's gain at
+            the root's.
     """
 
     gain_window: float = Field(rules.GAIN_WINDOW, gt=1)
@@ -236,6 +237,12 @@ class RARLearner(HierarchicalLearner):
     rule_type, settings_type = rules.RAR, AverageSettings
 
 
+class HHLearner(HierarchicalLearner):
+    """Recursively optimal average reward, from a learned model."""
+
+    rule_type, settings_type = rules.HH, AverageSettings
+
+
 class HDRLearner(HierarchicalLearner):
     """Hierarchically optimal discounted reward."""
 
@@ -265,6 +272,7 @@ class RVILearner(HierarchicalLearner):
 METHODS: Table = {
     "har": (HARLearner, {}),
     "rar": (RARLearner, {"gain_window": 20_000}),
+    "hh": (HHLearner, {}),
     "hdr": (HDRLearner, {}),
     "maxq": (MAXQLearner, {}),
     "rvi": (RVILearner, {}),
@@ -284,8 +292,8 @@ class HierarchicalAgent(BaseAgent):
             took in ``info["duration"]``.
         sources: Agents trained on related tasks with the same method and graph, their files, or a
             `TablePrior` fitted to them. They give each table entry a Gaussian prior.
-        method: ``har``, ``rar``, ``hdr``, ``maxq`` or the flat ``rvi``; on the large AGV task also the fixed
-            rules ``fcfs`` and ``fcfs-nearby``.
+        method: ``har``, ``rar``, ``hh``, ``hdr``, ``maxq`` or the flat ``rvi``; on the large AGV task also
+            the fixed rules ``fcfs`` and ``fcfs-nearby``.
         seed: Fixes the exploration and every reset of `env`. By default a fresh one is drawn.
         gamma: For ``hdr`` and ``maxq``, the discount over a step of mean duration.
         **settings: ``graph``, which the built-in tasks bring along, and the method's other settings

@@ -59,9 +59,12 @@ class FiniteTask:
 
     @classmethod
     def under(cls, agent: HierarchicalAgent, env: gym.Env[Any, Any]) -> Self:
-        """Open only what an agent's greedy policy does, so that the optimum is that policy's own."""
+        """Open only what an agent's greedy policy does, so that the optimum is that policy's own.
+
+        It keeps a stack and no other memory, so a cycle that `policy` would break out of shows here as one.
+        """
         policy = GreedyPolicy(agent.tabular.executor.values)
-        return cls._explore(_model(env), policy.values, lambda *at: [policy.choose(*at)[0]])
+        return cls._explore(_model(env), policy.values, lambda *at: [policy.choose(*at)])
 
     @classmethod
     def _explore(cls, model: Any, values: Values, children: Children) -> Self:

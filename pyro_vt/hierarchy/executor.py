@@ -8,7 +8,7 @@ from typing import Any
 
 from pyro_vt.hierarchy.graph import State, Subtask
 from pyro_vt.hierarchy.rules import Rule
-from pyro_vt.hierarchy.values import Node, Situation, Values
+from pyro_vt.hierarchy.values import Node, Row, Situation, Values
 
 MOST_VISITS = 1000
 """A call remembers at most this many states, so that one which never returns cannot fill the memory."""
@@ -17,7 +17,10 @@ RARELY = 0.1
 """Without a stack, a child tried less than this share as often as a sibling is passed over."""
 
 PROOF = 1_000
-"""An action that has never changed anything is passed over until it has been tried this often."""
+"""A child that has only ever led back to where it was called is passed over until tried this often."""
+
+UNLIKELY = 1e-4
+"""A call is taken to be in a cycle once its run of returns to one `Row` is less likely than this."""
 
 Choose = Callable[[Node, Situation], tuple[Node, bool]]
 """Gives the child that a subtask calls, and whether that choice was greedy."""
@@ -33,6 +36,7 @@ class Call:
         time: How long it has lasted.
         steps: How many actions it has taken.
         visits: Where its latest actions began, each with the call's `time` at that point.
+        latest: For each `Row` that the child has passed, the ``C`` entry that it last used there.
     """
 
     caller: Node
@@ -42,6 +46,7 @@ class Call:
     time: float = 0.0
     steps: int = 0
     visits: list[tuple[Situation, float]] = field(default_factory=list)
+    latest: dict[Row, int] = field(default_factory=dict)
 
 
 def descend(calls: list[Call], values: Values, here: Situation, choose: Choose) -> int:
@@ -77,11 +82,12 @@ def finished(called: Sequence[Node], state: State, action: int, next_state: Stat
 
 
 class GreedyPolicy:
-    """Calls the best child among those whose values can be believed.
+    """Calls the best child, and makes sure that subtasks return.
 
-    In a rarely visited state values are still sinking from their initial zero, and any child may be on top.
-    A learner is soon put right, but a fixed policy would repeat a useless action for ever. So actions that
-    have only ever left the subtask where it was come last, after the children that were never tried.
+    A value that is out of date, or still near its initial zero, can put any child on top. A learner is soon
+    corrected, but a fixed policy would cycle for ever. So children that have only ever led back to where
+    they were called come last, after those never tried. If a call cycles all the same, its children take
+    turns until it returns, each as often as it got the learner out of that state.
 
     Args:
         values: The values to follow. They are read as they stand at each call, and never changed.
@@ -94,6 +100,8 @@ class GreedyPolicy:
         self.values = values.read_only()
         self.calls: list[Call] = []
         self._last: tuple[State, int] | None = None
+        self._tries: dict[Node, dict[tuple[Row, Node], int]] = {}
+        self._cycling: set[Node] = set()
 
     def reset(self) -> None:
         """Empty the stack, as at the start of an episode."""
@@ -105,7 +113,7 @@ class GreedyPolicy:
             called = [call.child for call in self.calls]
             del self.calls[finished(called, *self._last, here.state).index(True) :]
         self._last = None
-        action = descend(self.calls, self.values, here, self.choose)
+        action = descend(self.calls, self.values, here, self._choose_in_call)
         self._last = here.state, action
         return action
 
@@ -114,20 +122,44 @@ class GreedyPolicy:
 
         Midway through a call its siblings hold only what exploration once left there, and are not trusted.
         """
-        return descend([], self.values, here, lambda node, here: self.choose(node, here, RARELY))
+        return descend([], self.values, here, lambda node, here: (self.choose(node, here, RARELY), True))
 
-    def choose(self, node: Node, here: Situation, share: float = 0.0) -> tuple[Node, bool]:
+    def choose(self, node: Node, here: Situation, share: float = 0.0) -> Node:
         """Return the best of the children tried more than `share` times as often as any other."""
         q, counts, stays = self.values.q(node, here), self.values.tables.counts, self.values.tables.stays
         options = here.options[node]
-        least = share * max(counts[completion] for _, completion, _ in options.values())
+        least = share and share * max(counts[completion] for _, completion, _ in options.values())
 
         def rank(child: Node) -> tuple[bool, bool, bool, float]:
-            own, completion, _ = options[child]
+            v, completion, _ = options[child]
             futile = 0 < stays[completion] == counts[completion] < PROOF
-            return not futile, counts[completion] > least, child.action is None or counts[own] > 0, q[child]
+            return not futile, counts[completion] > least, child.action is None or counts[v] > 0, q[child]
 
-        return max(q, key=rank), True
+        return max(q, key=rank)
+
+    def _choose_in_call(self, node: Node, here: Situation) -> tuple[Node, bool]:
+        child = self.choose(node, here)
+        if node.can_end:
+            tries, row, options = self._tries[node], here.rows[node], here.options[node]
+            repeats = tries.get((row, child), 0)
+            if repeats and self._is_cycle(options[child][1], repeats):
+                self._cycling.add(node)
+            if node in self._cycling:
+                shares = {x: 1 - self._chance_of_staying(options[x][1]) for x in options}
+                child = max(options, key=lambda x: shares[x] / (1 + tries.get((row, x), 0)))
+            tries[row, child] = tries.get((row, child), 0) + 1
+        if child.can_end:
+            self._tries[child] = {}
+            self._cycling.discard(child)
+        return child, True
+
+    def _is_cycle(self, completion: int, repeats: int) -> bool:
+        """Say whether so many returns to one row are more than chance, by the learner's own record."""
+        count, stays = self.values.tables.counts[completion], self.values.tables.stays[completion]
+        return stays == count < PROOF or self._chance_of_staying(completion) ** repeats < UNLIKELY
+
+    def _chance_of_staying(self, completion: int) -> float:
+        return (self.values.tables.stays[completion] + 1) / (self.values.tables.counts[completion] + 2)
 
 
 class Executor:
@@ -162,7 +194,7 @@ class Executor:
                 q[child] += self.rng.gauss(0.0, self.draw_scale * math.sqrt(variance))
         top = max(q.values())
         explore = self.rng.random() < self.epsilon / (1 + self.rule.steps / self.epsilon_steps)
-        children = [child for child, value in q.items() if explore or value == top]
+        children = list(q) if explore else [child for child in q if q[child] == top]
         child = children[0] if len(children) == 1 else self.rng.choice(children)
         return child, q[child] == top
 
@@ -178,7 +210,7 @@ class Executor:
         ended = (
             [True] * len(calls)
             if terminated
-            else finished([call.child for call in calls], here.state, action, there.state)
+            else finished([x.child for x in calls], here.state, action, there.state)
         )
         first = ended.index(True)
         chooser = calls[first].caller
@@ -194,17 +226,15 @@ class Executor:
             call.steps += 1
             if len(call.visits) > MOST_VISITS:
                 del call.visits[0]
-        v, completion, _ = self.values.options(calls[-1].caller, here)[calls[-1].child]
-        self.tables.update(v, reward - self.rule.step_cost * duration)
-        if first == len(calls) - 1 and not terminated and chooser.key(here.state) == chooser.key(there.state):
-            self.tables.stays[completion] += 1
+        v, _, _ = self.values.options(calls[-1].caller, here)[calls[-1].child]
+        self.rule.learn_action(v, reward, duration)
 
         # A subtask that was cut short by the end of one above it teaches nothing.
         for level in range(len(calls) - 1, first, -1):
             if ended[level] and ended[level - 1]:
                 caller = calls[level].caller
-                self._return(calls[level], 0.0, self._exit_value(caller, chooser, there, terminated))
-        self._return(calls[first], *ahead)
+                self._return(level, None, 0.0, self._exit_value(caller, chooser, there, terminated))
+        self._return(first, None if terminated else there, *ahead)
         del calls[first:]
 
     def _exit_value(self, node: Node, chooser: Node, there: Situation, terminated: bool) -> float:
@@ -213,22 +243,36 @@ class Executor:
         value = self.values.total(chooser, there) if node.looks_ahead and not terminated else 0.0
         return value + (float(node.task.pseudo_reward(there.state)) if node.task.pseudo_reward else 0.0)
 
-    def _return(self, call: Call, value: float, exit_value: float) -> None:
-        """Update the caller's tables for every state that a finished call passed, newest first."""
-        rule, update = self.rule, self.tables.update
+    def _return(self, level: int, there: Situation | None, value: float, exit_value: float) -> None:
+        """Update the caller's tables for every state that a finished call passed, newest first.
+
+        Args:
+            level: The call's place on the stack.
+            there: Where the caller goes on, or None if it has ended too.
+            value: The caller's ``V`` there.
+            exit_value: Its ``E``.
+        """
+        call, rule, stays = self.calls[level], self.rule, self.tables.stays
+        caller, child = call.caller, call.child
         if call.greedy:
-            rule.count_call(call.caller, call.reward, call.time, call.steps)
-        if call.caller is self.values.root:
-            value = rule.recentre(value)
-        cost = rule.call_cost(call.caller, call.child)
+            rule.count_call(caller, call.reward, call.time, call.steps)
+        # A caller that never ends comes back everywhere. For it, only an action that changes nothing counts.
+        latest = self.calls[level - 1].latest if caller.can_end else {}
+        passed = []
         for visited, time in reversed(call.visits):
-            if entries := self.values.options(call.caller, visited).get(call.child):
+            if entries := self.values.options(caller, visited).get(child):
                 _, completion, exit_ = entries
                 elapsed = call.time - time
-                discount = rule.discount**elapsed
-                update(completion, discount * value - cost * elapsed)
+                passed.append((completion, elapsed))
                 if exit_:
-                    update(exit_, discount * exit_value)
+                    self.tables.update(exit_, rule.discount**elapsed * exit_value)
+                if caller.can_end or child.action is not None:
+                    if earlier := latest.get(row := visited.rows[caller]):
+                        stays[earlier] += 1
+                    latest[row] = completion
+        if there and (earlier := latest.pop(there.rows[caller], None)):
+            stays[earlier] += 1
+        rule.learn_return(caller, child, passed, value, there)
 
     def _adopt(self, here: Situation, action: int) -> Situation:
         """Rebuild the stack round an action that someone else chose; empty it if the graph cannot take it."""
@@ -251,6 +295,7 @@ class Executor:
                 "nodes": [call.caller.path, call.child.path],
                 "totals": [call.greedy, call.reward, call.time, call.steps],
                 "visits": [[x.state, x.allowed and sorted(x.allowed), time] for x, time in call.visits],
+                "latest": list(call.latest.items()),
             }
             for call in self.calls
         ]
@@ -268,4 +313,5 @@ class Executor:
         for call in state["calls"]:
             (caller, child), (greedy, reward, time, steps) = call["nodes"], call["totals"]
             visits = [(Situation(named(x), mask and frozenset(mask)), at) for x, mask, at in call["visits"]]
-            self.calls.append(Call(nodes[caller], nodes[child], greedy, reward, time, steps, visits))
+            latest = {tuple(row): entry for row, entry in call["latest"]}
+            self.calls.append(Call(nodes[caller], nodes[child], greedy, reward, time, steps, visits, latest))

@@ -146,6 +146,13 @@ class TaskGraph:
         chosen = self.subtasks[name].after.get(child, node.variables) if child else node.variables
         return self.variables if chosen is None else tuple(v for v in self.variables if v in chosen)
 
+    def variables_below(self, name: str) -> tuple[str, ...]:
+        """Return the variables of a node and of all that it calls, at any depth."""
+        children, reached = _children(self.nodes.values()), [name]
+        for caller in reached:
+            reached += [child for child in children[caller] if child not in reached]
+        return tuple(v for v in self.variables if any(v in self.variables_of(x) for x in reached))
+
     def projection(self, variables: Sequence[str]) -> Callable[[State], tuple[int, ...]]:
         """Return a function from a state to the tuple of some of its variables."""
         columns = [self.variables.index(name) for name in variables]

@@ -8,14 +8,19 @@ When child ``a`` of subtask ``i`` returns in ``s'``, at time ``T`` after a state
 """
 
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
+
+import numpy as np
 
 from pyro_vt.core.storage import State
-from pyro_vt.hierarchy.values import Node, Values
+from pyro_vt.hierarchy.values import ZERO, Node, Situation, TableName, Values
 
 GainFloor = float | Literal["auto", "none"]
+Passed = list[tuple[int, float]]
+"""The ``C`` entry of each state that a call passed, newest first, with the time from there to its end."""
 
 GAIN_WINDOW = 2_000
 FLOOR_STEPS = 100  # Between revisions of the floor.
@@ -95,7 +100,7 @@ class Rule:
     def __init__(
         self, values: Values, gamma: float, gain_window: float = GAIN_WINDOW, gain_floor: GainFloor = "auto"
     ) -> None:
-        self.values, self.gamma, self.gain_floor = values, gamma, gain_floor
+        self.values, self.tables, self.gamma, self.gain_floor = values, values.tables, gamma, gain_floor
         self.gain = Gain(1 - 1 / gain_window)
         self.gains = {path: Gain(self.gain.keep) for path, node in values.nodes.items() if node.children}
         self.floor = Floor()
@@ -114,21 +119,36 @@ class Rule:
     def count_call(self, caller: Node, reward: float, time: float, steps: int) -> None:
         """Note the outcome of a whole call that no level chose by exploring."""
 
+    def learn_action(self, entry: int, reward: float, duration: float) -> None:
+        """Update an action's ``V`` entry."""
+        self.tables.update(entry, reward - self.step_cost * duration)
+
+    def learn_return(
+        self, caller: Node, child: Node, passed: Passed, value: float, there: Situation | None
+    ) -> None:
+        """Update the ``C`` entries of a call that returned `there`, where the caller's ``V`` is `value`.
+
+        `there` is None if the caller has ended too.
+        """
+        value, cost = self.recentre(caller, value), self.call_cost(caller, child)
+        for completion, elapsed in passed:
+            self.tables.update(completion, self.discount**elapsed * value - cost * elapsed)
+
     def call_cost(self, caller: Node, child: Node) -> float:
         """Return what a caller is charged per unit of a child's time, beyond what the child paid."""
         return 0.0
 
-    def recentre(self, root_value: float) -> float:
+    def recentre(self, node: Node, value: float) -> float:
         """Subtract the root's recent mean value from one of its values, if that mean is positive.
 
         Under average reward only differences between the root's values mean anything, and while the gain
         estimate lags they all climb, by thousands. Entries left behind would then never be tried again.
         Sinking is left alone, since it is what drives the policy out of a loop.
         """
-        if not self.drifts or self.episodic:
-            return root_value
-        self.level += LEVEL_RATE * (root_value - self.level)
-        return root_value - max(self.level, 0.0)
+        if node is not self.values.root or not self.drifts or self.episodic:
+            return value
+        self.level += LEVEL_RATE * (value - self.level)
+        return value - max(self.level, 0.0)
 
     def floored(self, gain: float) -> float:
         """Raise a gain to the floor."""
@@ -180,7 +200,12 @@ class HAR(Rule):
 
 
 class RAR(Rule):
-    """Average reward, recursively optimal: each subtask has its own gain, as if it restarted on ending."""
+    """Average reward, recursively optimal: each subtask has its own gain, as if it restarted on ending.
+
+    A restart is taken to be a fresh start. So a subtask that earns faster than the whole task would give up
+    its slowest jobs, only to be called for the same job again. With the automatic floor, no subtask's gain
+    counts for more than the root's, which is what the time saved is really worth.
+    """
 
     drifts = True
 
@@ -188,8 +213,83 @@ class RAR(Rule):
         self.gains[caller.path].add(reward, time, steps)
 
     def call_cost(self, caller: Node, child: Node) -> float:
-        paid = self.floored(self.gains[child.path].value) if child.action is None else 0.0
-        return self.floored(self.gains[caller.path].value) - paid
+        return self._gain_of(caller) - (self._gain_of(child) if child.action is None else 0.0)
+
+    def _gain_of(self, node: Node) -> float:
+        gain = self.gains[node.path].value
+        if self.gain_floor == "auto":
+            gain = min(gain, self.gains[self.values.root.path].value)
+        return self.floored(gain)
+
+
+class HH(HAR):
+    """HH-learning (Seri and Tadepalli, 2002): one global gain, recursively optimal, and model-based.
+
+    It keeps each action's mean reward and duration, and counts where each call ended. Whenever a subtask is
+    about to choose, its entries for that state are recomputed from this model::
+
+        V(a, s)    =  mean reward - gain * mean duration          (actions)
+        C(i, s, a) =  sum over s' of P(s' | s, a) * V(i, s')
+        V(i, s)    =  V(b, s) + C(i, s, b) for the best child b   (stored, unlike in the other rules)
+
+    Attributes:
+        totals: For an action's ``V`` entry, the sums of its steps, rewards and durations.
+        outcomes: For a ``C`` entry, how often each ``V`` entry of the caller followed; `ZERO` for its end.
+    """
+
+    def __init__(self, values: Values, gamma: float, **gains: Any) -> None:
+        super().__init__(values, gamma, **gains)
+        self.totals: dict[int, tuple[float, float, float]] = {}
+        self.outcomes: dict[int, Counter[int]] = defaultdict(Counter)
+
+    def learn_action(self, entry: int, reward: float, duration: float) -> None:
+        steps, rewards, durations = self.totals.get(entry, (0.0, 0.0, 0.0))
+        self.totals[entry] = steps + 1, rewards + reward, durations + duration
+        self._record(entry, self._action_value(entry))
+
+    def learn_return(
+        self, caller: Node, child: Node, passed: Passed, value: float, there: Situation | None
+    ) -> None:
+        successor = self._back_up(caller, there) if there else ZERO
+        for completion, _ in passed:
+            self.outcomes[completion][successor] += 1
+            self._record(completion, self._completion_value(completion))
+
+    def _back_up(self, node: Node, here: Situation) -> int:
+        """Recompute a subtask's entries for a state, and return its ``V`` entry."""
+        for v, completion, _ in self.values.options(node, here).values():
+            if v in self.totals:
+                self.tables.assign(v, self._action_value(v))
+            if completion in self.outcomes:
+                self.tables.assign(completion, self._completion_value(completion))
+        entry = self.tables.entry(TableName("V", "", node.path), node.key(here.state))
+        self._record(entry, self.recentre(node, self.values.best(node, here)[0]))
+        return entry
+
+    def _record(self, entry: int, value: float) -> None:
+        """Count an update, and take the whole step to a value."""
+        self.tables.update(entry, value)
+        self.tables.assign(entry, value)
+
+    def _action_value(self, entry: int) -> float:
+        steps, rewards, durations = self.totals[entry]
+        return (rewards - self.step_cost * durations) / steps
+
+    def _completion_value(self, entry: int) -> float:
+        outcomes, values = self.outcomes[entry], self.tables.values
+        return sum(count * values[successor] for successor, count in outcomes.items()) / outcomes.total()
+
+    def state_dict(self) -> State:
+        totals = [(entry, *sums) for entry, sums in self.totals.items()]
+        outcomes = [(entry, *outcome) for entry, each in self.outcomes.items() for outcome in each.items()]
+        return super().state_dict() | {"totals": np.array(totals), "outcomes": np.array(outcomes)}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.totals = {int(entry): tuple(sums) for entry, *sums in state["totals"].tolist()}
+        self.outcomes = defaultdict(Counter)
+        for entry, successor, count in state["outcomes"].tolist():
+            self.outcomes[entry][successor] = count
 
 
 class RVI(HAR):
@@ -206,5 +306,4 @@ class RVI(HAR):
     def _estimate(self) -> float:
         if self.episodic:
             return self.gain.value
-        tables = self.values.tables
-        return tables.total / min(len(tables) / 2, self.MOST_ENTRIES) * self.steps / self.clock
+        return self.tables.total / min(len(self.tables) / 2, self.MOST_ENTRIES) * self.steps / self.clock

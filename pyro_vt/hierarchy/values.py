@@ -22,6 +22,9 @@ from pyro_vt.hierarchy.graph import Action, State, Subtask, TaskGraph
 
 Lookahead = bool | Literal["auto"]
 Key = tuple[int, ...]
+Row = tuple[int | str, ...]
+"""What a subtask's choice depends on: its own and its descendants' variables, and its admissible children."""
+
 ZERO = 0
 """An entry that belongs to no table and is always zero."""
 
@@ -53,7 +56,7 @@ class Tables:
         entries: For each table, the entry of each key.
         values: The estimate in each entry.
         counts: How often each entry has been updated.
-        stays: For a ``C`` entry, how many of those times its child left the caller's variables unchanged.
+        stays: For a ``C`` entry, how many of those times its caller came back to that `Row` before ending.
         variances: Each entry's posterior variance, zero without a prior. An update is a Kalman step of
             size `alpha`, and so leaves ``1 - alpha`` of it.
         total: The sum of `values`.
@@ -99,6 +102,11 @@ class Tables:
         self.values[entry] += change
         self.total += change
 
+    def assign(self, entry: int, value: float) -> None:
+        """Set an entry, without counting an update."""
+        self.total += value - self.values[entry]
+        self.values[entry] = value
+
     def state_dict(self) -> dict[str, Any]:
         """Return each table's keys and entries, and the columns."""
         tables = [
@@ -136,7 +144,9 @@ class Node:
         task: What was declared.
         action: The action, or None for a subtask.
         looks_ahead: Whether its ``E`` tables learn what follows its end.
-        key: Gives a state's values of its variables, which are the key in an action's ``V`` table.
+        can_end: Whether it is a subtask with a termination condition.
+        key: Gives a state's values of its variables, which are the key in its ``V`` table.
+        scope: Likewise for its own and its descendants' variables.
         children: For each child's name, its node and the function that gives keys in its ``C`` and ``E``.
     """
 
@@ -144,7 +154,9 @@ class Node:
     task: Subtask | Action
     action: int | None
     looks_ahead: bool
+    can_end: bool
     key: Callable[[State], Key]
+    scope: Callable[[State], Key]
     children: dict[str, tuple["Node", Callable[[State], Key]]] = field(default_factory=dict)
 
 
@@ -154,11 +166,12 @@ Options = dict[Node, tuple[int, int, int]]
 
 @dataclass(eq=False, slots=True)
 class Situation:
-    """A state and the actions allowed in it (None for all), with each subtask's options once looked up."""
+    """A state and the actions allowed in it (None for all), with subtasks' options and rows as a cache."""
 
     state: State
     allowed: frozenset[int] | None = None
     options: dict[Node, Options] = field(default_factory=dict)
+    rows: dict[Node, Row] = field(default_factory=dict)
 
 
 class Values:
@@ -190,7 +203,9 @@ class Values:
             path = f"{caller.path} > {name}" if looks_ahead else name
         if path not in self.nodes:
             action = int(task.action) if isinstance(task, Action) else None
-            node = self.nodes[path] = Node(path, task, action, looks_ahead, graph.projection(variables))
+            can_end = isinstance(task, Subtask) and bool(task.until or task.ends)
+            key, scope = graph.projection(variables), graph.projection(graph.variables_below(name))
+            node = self.nodes[path] = Node(path, task, action, looks_ahead, can_end, key, scope)
             for child in task.children if isinstance(task, Subtask) else ():
                 key = graph.projection(graph.variables_of(name, child))
                 node.children[child] = self._unfold(child, node, lookahead), key
@@ -222,8 +237,9 @@ class Values:
     def _look_up(self, node: Node, here: Situation) -> Options:
         assert isinstance(node.task, Subtask)
         has_exit_table = node.looks_ahead or node.task.pseudo_reward is not None
-        options = {}
-        for name in self.graph.admissible(node.task.name, here.state):
+        options, admissible = {}, self.graph.admissible(node.task.name, here.state)
+        here.rows[node] = (*node.scope(here.state), *admissible)
+        for name in admissible:
             child, key_of = node.children[name]
             if here.allowed is None or (
                 self.options(child, here) if child.action is None else child.action in here.allowed

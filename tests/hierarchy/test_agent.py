@@ -25,7 +25,7 @@ def expert():
     return trained(AGVSmall(), 6_000)
 
 
-@pytest.mark.parametrize("method", ["har", "rar", "hdr", "maxq", "rvi", "fcfs-nearby"])
+@pytest.mark.parametrize("method", ["har", "rar", "hh", "hdr", "maxq", "rvi", "fcfs-nearby"])
 def test_saving_in_the_middle_of_a_call_loses_nothing(method, tmp_path):
     agent = trained(AGV(continuous_time=True), 437, method=method)
     agent.gain(AGV(), 20)
@@ -147,9 +147,9 @@ def test_experiments_run_the_family_and_transfer_from_files(expert, tmp_path):
 
 
 def test_the_small_figure_is_reproduced_and_kept(tmp_path):
-    changes = ["steps=9000"]
+    keywords = {"out": tmp_path, "runs": 1, "assignments": ["steps=9000"]}
 
-    table = reproduce("throughput-small", out=tmp_path, runs=1, assignments=changes)["throughput-small"]
+    table = reproduce("throughput-small", **keywords)["throughput-small"]
 
-    assert table.final.tolist() == pytest.approx([278, 278, 175, 175], rel=0.1)
-    assert len(list(tmp_path.glob("*/runs/*"))) == 4
+    assert table.final.tolist() == pytest.approx([278, 278, 175, 175, 175], rel=0.1)
+    assert len(list(tmp_path.glob("*/runs/*"))) == 5

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from hierarchy_toys import TAXI, trained
 
+from pyro_vt.envs.agv import AGV
 from pyro_vt.envs.agv_small import AGVSmall
 from pyro_vt.hierarchy import Action, Subtask, TaskGraph
 from pyro_vt.hierarchy.agv import small_graph
@@ -31,12 +32,13 @@ def test_the_solver_finds_the_cycles_that_can_be_counted_on_the_map():
         ("rvi", BEST_CYCLE),
         ("rar", NEAREST_CYCLE),
         ("maxq", NEAREST_CYCLE),
+        ("hh", NEAREST_CYCLE),
     ],
 )
 def test_each_method_reaches_its_own_optimum(method, gain, continuous_time):
     env = AGVSmall(continuous_time=continuous_time)
 
-    agent = trained(env, 15_000 if method == "rvi" else 8_000, method=method)
+    agent = trained(env, {"rvi": 15_000, "hh": 1_250}.get(method, 8_000), method=method)
 
     assert FiniteTask.under(agent, env).gain() == pytest.approx(gain / env.mean_duration)
     assert agent.gain(AGVSmall(), steps=90) == pytest.approx(gain)
@@ -111,7 +113,7 @@ def fork_graph(**leave):
     )
 
 
-@pytest.mark.parametrize("method", ["har", "rar", "hdr", "rvi"])
+@pytest.mark.parametrize("method", ["har", "rar", "hh", "hdr", "rvi"])
 def test_time_counts_and_not_steps(method):
     assert trained(Fork(), 2_000, method=method, graph=fork_graph()).gain(Fork(), 10) == pytest.approx(2 / 2)
 
@@ -137,6 +139,89 @@ def test_the_tables_hold_the_closed_form_discounted_values():
     start = 2 / (1 - discount**2)
     assert means["C", "Root", "Return", ()] == pytest.approx(discount * start, rel=1e-3)
     assert means["E", "Leave", "Quick", (0,)] == pytest.approx(discount * 100, rel=1e-3)
+
+
+class Jobs(gym.Env):
+    """Taking a job lasts 10 s. Finishing pays 10, in 1 s and 8 s by turns. A dropped job is taken again."""
+
+    observation_space, action_space = gym.spaces.MultiDiscrete([2, 2]), gym.spaces.Discrete(3)
+    graph = TaskGraph(
+        Subtask("Root", ["Get", "Work"]),
+        Subtask("Get", ["Take"], until=lambda s: s.held),
+        Subtask("Work", ["Finish", "Drop"], until=lambda s: not s.held),
+        *(Action(name, action) for action, name in enumerate(["Take", "Finish", "Drop"])),
+        variables=["long", "held"],
+    )
+
+    def reset(self, *, seed=None, options=None):
+        self.long = 0
+        return np.array([0, 0]), {}
+
+    def step(self, action):
+        reward, duration = [(0, 10), (10, 8 if self.long else 1), (0, 1)][action]
+        self.long ^= action == 1
+        return np.array([self.long, action == 0]), reward, False, False, {"duration": duration}
+
+
+def test_rar_finishes_a_job_that_is_slow_for_its_subtask_but_good_for_the_whole():
+    capped, uncapped = (
+        trained(Jobs(), 3_000, method="rar", graph=Jobs.graph, gain_floor=floor) for floor in ("auto", "none")
+    )
+
+    def drops(agent):
+        return agent.tables().query("part == 'V' and child == 'Drop'").updates.sum()
+
+    assert capped.gain(Jobs(), 40) == pytest.approx(20 / 29)
+    assert drops(capped) < 100 < drops(uncapped)
+
+
+class Queue(gym.Env):
+    """Each wait costs 1 and is served with the chance 0.1. Leaving costs 100. A third action starts again."""
+
+    observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(3)
+    graph = TaskGraph(
+        Subtask("Root", ["Visit", "Rest"]),
+        Subtask("Visit", ["Wait", "Leave"], until=lambda s: s.done),
+        Subtask("Rest", ["Again"], until=lambda s: not s.done),
+        *(Action(name, action) for action, name in enumerate(["Wait", "Leave", "Again"])),
+        variables=["done"],
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        done = [self.np_random.random() < 0.1, True, False][action]
+        return int(done), [-1, -100, 20][action], False, False, {}
+
+
+@pytest.mark.parametrize("method", ["har", "hh"])
+def test_a_long_wait_is_not_taken_for_a_cycle(method):
+    agent = trained(Queue(), 3_000, method=method, graph=Queue.graph)
+
+    actions = agent.trace(Queue(), 3_000)["stack"].str[-1].value_counts()
+
+    assert "Leave" not in actions
+    assert actions["Wait"] / actions["Again"] == pytest.approx(10, rel=0.2)
+
+
+def test_hh_holds_the_expected_cost_of_a_wait():
+    agent = trained(Queue(), 8_000, method="hh", graph=Queue.graph, gain_floor=2.0, epsilon=0.01)
+
+    means = agent.tables().set_index(["part", "caller", "child", "key"])["mean"]
+
+    assert means["V", "", "Wait", (0,)] == pytest.approx(-1 - 2)
+    assert means["V", "", "Visit", (0,)] == pytest.approx((-1 - 2) / 0.1, rel=0.1)
+
+
+@pytest.mark.parametrize(("method", "steps"), [("har", 0), ("har", 3_000), ("rar", 3_000), ("maxq", 3_000)])
+def test_the_greedy_policy_returns_from_subtasks_that_are_hardly_learned(method, steps):
+    agent = trained(AGV(continuous_time=True), steps, method=method)
+
+    rewards = agent.trace(AGV(continuous_time=True), 3_000).reward
+
+    assert (rewards.tail(1_500) > 0).sum() >= 4  # Each job handles two loads.
 
 
 def test_the_large_task_is_learned_in_a_sliver_of_its_states():
