@@ -23,6 +23,8 @@ def upgraded(state: State, kind: str, version: int) -> State:
         state.update(evaluated=state["loop"]["history"]["steps"], endless=[], earned=0.0)
     if version == 1 and kind in ("agent", "hierarchical agent"):
         _agent_from_1(state)
+    if version == 1 and kind == "hierarchical agent" and state["sources"]:
+        state["sources"]["deviations"] = None
     if version == 1 and kind in ("sources", "agent") and (sources := state.get("sources", state)):
         for member in sources["members"]:
             member.update(policy=None, critic=None, value=None, gamma=None)

@@ -24,6 +24,9 @@ from pyro_vt.hierarchy.values import Lookahead, Situation, Tables, Values
 if TYPE_CHECKING:
     import pandas as pd
 
+    from pyro_vt.analysis.diagnosis import Diagnosis
+    from pyro_vt.hierarchy.belief import TableBelief
+
 GRAPHS = {"agv": agv.large_graph, "agv-small": agv.small_graph}
 EPSILON, EPSILON_WITH_SOURCES = 0.1, 0.003
 MOST_SITUATIONS = 8_192  # Observations that are cached with their table entries.
@@ -385,15 +388,37 @@ class HierarchicalAgent(BaseAgent):
         The key holds the table's variables in the graph's order. Only sources give an entry a deviation, and
         their mean number of updates counts among its own.
         """
-        import pandas as pd
+        return self.tabular.executor.tables.frame()
 
-        tables = self.tabular.executor.tables
-        rows = [
-            (*name, key, tables.values[at], tables.variances[at] ** 0.5, tables.counts[at])
-            for name, entries in tables.entries.items()
-            for key, at in entries.items()
-        ]
-        return pd.DataFrame(rows, columns=["part", "caller", "child", "key", "mean", "std", "updates"])
+    def trust(self) -> dict[str, float]:
+        """Say which sources the tables have come to resemble where the sources disagree, most first.
+
+        They are named ``source-0`` and so on, in the order given. The shares begin equal and sum to one.
+        """
+        with self._asking():
+            return self._belief().trust()
+
+    def diagnose(self) -> "Diagnosis":
+        """Say in plain words how far the tables have moved from the prior, and whether it suits this task."""
+        with self._asking():
+            return self._belief().diagnose()
+
+    def to_arviz(self, entries: "pd.DataFrame | None" = None, *, draws: int = 1_000) -> Any:
+        """Return draws of table entries from the posterior and the prior, in ArviZ's own container.
+
+        Args:
+            entries: Rows of `tables`. By default the 100 with the widest prior, those updated here first.
+            draws: How many. They are independent, so summarise them with ``kind="stats"``.
+        """
+        with self._asking():
+            return self._belief().to_arviz(self, entries, whole(draws, "draws"))
+
+    def _belief(self) -> "TableBelief":
+        from pyro_vt.hierarchy.belief import TableBelief
+
+        if self.sources is None:
+            raise ValueError("This agent has no sources, so its tables have no prior and no posterior.")
+        return TableBelief(self.tabular.executor.tables, self.sources)
 
     def _rollout(self, env: gym.Env[Any, Any], steps: int, policy: Follower) -> Iterator[Steps]:
         self.spaces.require_match(Spaces.of(env), "the evaluation environment")

@@ -7,7 +7,7 @@ navigation, it is small however much their values differ.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -30,6 +30,8 @@ class TablePrior:
         count: The number of sources.
         structure: Their method, graph and subtasks, which a target must share.
         tables: The entries' means and variances, as `Tables.state_dict` gives them.
+        deviations: Each source's own part of each entry, ``(sources, entries)``; zero where it knew none.
+            None in a file from release 0.1.0.
         gain: The sources' mean gain.
         gains: Each subtask's mean gain.
         mean_duration: The mean duration of their steps.
@@ -38,6 +40,7 @@ class TablePrior:
     count: int
     structure: State
     tables: State
+    deviations: Array | None
     gain: float
     gains: dict[str, float]
     mean_duration: float
@@ -53,10 +56,12 @@ class TablePrior:
             if not state["rule"]["steps"]:
                 raise ValueError(f"Source {index} has taken no steps. Train it with learn first.")
         rules = [state["rule"] for state in states]
+        tables, deviations = pooled([state["tables"] for state in states])
         return cls(
             len(states),
             states[0]["structure"],
-            pooled([state["tables"] for state in states]).state_dict(),
+            tables.state_dict(),
+            deviations,
             float(np.mean([rule["gain"]["value"] for rule in rules])),
             {path: float(np.mean([x["gains"][path]["value"] for x in rules])) for path in rules[0]["gains"]},
             float(np.mean([rule["clock"] / rule["steps"] for rule in rules])),
@@ -95,8 +100,8 @@ def _learner_state(source: Any) -> State:
     return state
 
 
-def pooled(sources: Sequence[State]) -> Tables:
-    """Return tables with each entry's mean and variance over the sources that have updated it."""
+def pooled(sources: Sequence[State]) -> tuple[Tables, Array]:
+    """Return each entry's mean and variance over the sources that updated it, and their deviations."""
     entries: dict[tuple[TableName, Key], int] = {}
     records = []
     for index, state in enumerate(sources):
@@ -118,7 +123,7 @@ def pooled(sources: Sequence[State]) -> Tables:
     source, entry, value, count, stays, alpha = map(np.array, zip(*records, strict=True))
     weight = 1 - (1 - alpha) ** count  # The share of an entry that is no longer its initial zero.
     table_of = _numbered([name for name, _ in entries])
-    row_of = _numbered([(name.part, name.caller or name.child, key) for name, key in entries])
+    row_of = row_numbers(entries)
     source_row = np.unique(source * len(entries) + row_of[entry], return_inverse=True)[1]
 
     def sums(groups: Array, x: Array | float) -> Array:
@@ -128,20 +133,28 @@ def pooled(sources: Sequence[State]) -> Tables:
     for _ in range(SWEEPS):
         mean = sums(entry, value - level) / sums(entry, 1.0)
         level = (sums(source_row, value - mean[entry]) / sums(source_row, 1.0))[source_row]
-    squares = (value - mean[entry] - level) ** 2
+    deviations = np.zeros((len(sources), len(entries)), np.float32)
+    deviations[source, entry] = own_part = value - mean[entry] - level
+    squares = own_part**2
     freedom = (1 - weight / sums(source_row, 1.0)[source_row]) * (1 - weight / sums(entry, 1.0)[entry])
     # Few sources say little of one entry's variance, so its table's counts as one more of them.
     of_table = sums(table_of[entry], squares) / np.maximum(sums(table_of[entry], freedom), 1e-9)
     variance = (sums(entry, squares) + of_table[table_of]) / (sums(entry, freedom) + 1)
-    counts = np.ceil(np.bincount(entry, count) / len(sources)).astype(int)
-    futile = np.bincount(entry, count - stays) == 0
+    counts, exits = (
+        np.ceil(np.bincount(entry, x) / len(sources)).astype(int) for x in (count, count - stays)
+    )
 
     tables = Tables(sources[0]["alpha"])
     for at, (name, key) in enumerate(entries):
         tables.add(name, key, float(mean[at]), float(variance[at]), int(counts[at]))
         tables.new_variances[name] = float(of_table[table_of[at]])
-    tables.stays[1:] = (counts * futile).tolist()
-    return tables
+    tables.stays[1:] = (counts - exits).tolist()
+    return tables, deviations
+
+
+def row_numbers(entries: Iterable[tuple[TableName, Key]]) -> Array:
+    """Give one number to the entries of each row: a subtask's entries for its children in one state."""
+    return _numbered([(name.part, name.caller or name.child, key) for name, key in entries])
 
 
 def _numbered(labels: Sequence[Any]) -> Array:

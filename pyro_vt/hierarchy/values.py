@@ -14,11 +14,14 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from pyro_vt.hierarchy.graph import Action, State, Subtask, TaskGraph
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Lookahead = bool | Literal["auto"]
 Key = tuple[int, ...]
@@ -106,6 +109,17 @@ class Tables:
         """Set an entry, without counting an update."""
         self.total += value - self.values[entry]
         self.values[entry] = value
+
+    def frame(self) -> "pd.DataFrame":
+        """List the entries; see `HierarchicalAgent.tables`."""
+        import pandas as pd
+
+        rows = [
+            (*name, key, self.values[at], self.variances[at] ** 0.5, self.counts[at])
+            for name, entries in self.entries.items()
+            for key, at in entries.items()
+        ]
+        return pd.DataFrame(rows, columns=[*TableName._fields, "key", "mean", "std", "updates"])
 
     def state_dict(self) -> dict[str, Any]:
         """Return each table's keys and entries, and the columns."""
