@@ -10,6 +10,9 @@ import pyro_vt as vt
 from pyro_vt.core.source import Source
 from pyro_vt.models import Features, Linear
 
+if "Taxi-v4" not in gym.registry:  # Before Gymnasium 1.3 it is Taxi-v3.
+    gym.register("Taxi-v4", gym.spec("Taxi-v3").entry_point, max_episode_steps=200)
+
 matplotlib.use("Agg")
 
 SPACES = vt.Spaces(gym.spaces.Box(-3, 3, (2,)), gym.spaces.Discrete(2))
