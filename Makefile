@@ -20,10 +20,11 @@ test: docs
 	$(BIN)/pytest -n 2 -m "not slow"
 
 # Adds the slow tests, the lowest versions that pyproject.toml allows, and ArviZ 1.x, which needs Python 3.12.
+# Conda's Torch needs its own libstdc++, even where a wheel is imported before it.
 test-all: test .venv-lowest/ready.stamp .venv-arviz1/ready.stamp
 	$(BIN)/pytest -m slow
-	.venv-lowest/bin/python -m pytest -n 2 -m "not slow"
-	.venv-arviz1/bin/python -m pytest tests/analysis -m "not slow"
+	LD_LIBRARY_PATH=$(CURDIR)/.venv-lowest/lib .venv-lowest/bin/python -m pytest -n 2 -m "not slow"
+	LD_LIBRARY_PATH=$(CURDIR)/.venv-arviz1/lib .venv-arviz1/bin/python -m pytest tests/analysis -m "not slow"
 
 # Each "name>=version" becomes a constraint "name==version". Minari needs NumPy 2, so it is left out.
 .venv-lowest/ready.stamp: pyproject.toml
