@@ -38,6 +38,7 @@ nav:
       - API: api.md
       - File formats: formats.md
       - Architecture: architecture.md
+      - Extending: extending.md
       - Contributing: contributing.md
       - Changelog: changelog.md
 

@@ -1,8 +1,9 @@
 """fvt beside the paper's methods and the tuned rivals, on targets that no tuning used.
 
-    python benchmarks/transfer.py compare [FAMILY ...] [--out FOLDER]
+    python benchmarks/transfer.py compare [FAMILY ...] [--all] [--out FOLDER]
     python benchmarks/transfer.py ablate [FAMILY ...]
 
+Without ``--all``, fvt is set beside each family's best baseline alone.
 Every method's runs are kept in the output folder, so a repeated command does only what is missing.
 """
 
@@ -11,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import outside
 import pandas as pd
+import trained
 import tune_rivals
 from common import FROZEN, interval
 
@@ -29,25 +30,26 @@ PAPER = {
 """The families that are judged by regret, and the paper's methods on each."""
 ABLATIONS: dict[str, dict[str, Any]] = {
     "one-step targets": {"trace_decay": 0.0},
-    "no Fourier features": {"fourier_pairs": 0},
     "no hidden features": {"hidden_features": 1},
-    "only the mean of all": {"groups": False},
-    "always corrected": {"as_they_are": False},
     "no TD evidence": {"td_evidence": 0.0},
-    "no returns evidence": {"returns_evidence": 0.0},
-    "no weight draws": {"exploration": 0.0},
-    "no handover": {"handover": 0},
+    "no hope": {"hope": 0.0},
+    "no stall rule": {"patience": 10_000},
+    "Thompson sampling": {"greed": 1.0},
+    "no head start": {"head_start": 0.0},
 }
-CHOOSING = ["only the mean of all", "always corrected", "no TD evidence", "no returns evidence"]
 ABLATED = [
-    ("rooms", 2_000, ["one-step targets", "no Fourier features", "no returns evidence", "always corrected"]),
-    ("maze", 3_000, [name for name in ABLATIONS if name not in ("no handover", "no returns evidence")]),
-    ("maze", 10_000, ["no handover"]),
-    ("mixed", 2_500, CHOOSING),
-    ("mountain-car", 1_000, ["always corrected"]),
-    ("wrong", 20_000, ["no handover"]),
+    ("rooms", 2_000, ["no hope", "no stall rule"]),
+    ("maze", 3_000, ["one-step targets", "no hidden features", "no TD evidence"]),
+    ("mixed", 2_500, ["Thompson sampling"]),
+    ("mountain-car", 1_000, ["no head start"]),
 ]
 """A family, a horizon for ablations, and the parts that can matter there."""
+BEST = {
+    "bandit": "rooms rooms-shifted frozen-lake lunar-lander cliff-walking swimmer mixed",
+    "mean": "maze cartpole mountain-car pendulum reacher",
+    "ddqn": "wrong",
+}
+"""The families in which each baseline is the best of them."""
 
 
 def episodes_of(name: str, label: str, entry: dict[str, Any], out: Path, steps: int) -> pd.DataFrame:
@@ -88,13 +90,14 @@ def scores_between(episodes: pd.DataFrame, start: int, stop: int) -> pd.DataFram
     return (total / (stop - start)).unstack("method")
 
 
-def compare(name: str, out: Path) -> None:
+def compare(name: str, out: Path, every: bool) -> None:
     family = tune_rivals.family_named(name)
-    steps, entries = family.steps, {"fvt": {}, **PAPER.get(name, {})}
-    tables = [episodes_of(name, label, entry, out, steps) for label, entry in entries.items()]
-    if not (out / "rivals" / name / "summary.json").exists():
-        tune_rivals.report(name, out / "rivals")
-    episodes = pd.concat([*tables, vt.Results.load(out / "rivals" / name).episodes])
+    steps, entries = family.steps, {x: {} for x, names in BEST.items() if name in names.split()}
+    if every:
+        entries = {x: {} for x in tune_rivals.REPORTED.get(name, tune_rivals.RIVALS)} | PAPER.get(name, {})
+    episodes = pd.concat(
+        [episodes_of(name, x, entry, out, steps) for x, entry in (entries | {"fvt": {}}).items()]
+    )
     scores = scores_between(episodes, 0, steps)
     early, late = scores_between(episodes, 0, steps // 10), scores_between(episodes, steps * 3 // 4, steps)
     print(f"\n{name}: {len(scores)} runs of {steps:,} steps")
@@ -149,7 +152,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=["compare", "ablate"])
     parser.add_argument("families", nargs="*")
-    parser.add_argument("--out", type=Path, default=outside.CACHE.parent / "transfer")
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--out", type=Path, default=trained.CACHE.parent / "transfer")
     arguments = parser.parse_args()
     for chosen in arguments.families or tune_rivals.CANDIDATES:
-        {"compare": compare, "ablate": ablate}[arguments.job](chosen, arguments.out)
+        if arguments.job == "compare":
+            compare(chosen, arguments.out, arguments.all)
+        else:
+            ablate(chosen, arguments.out)

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import outside
+import trained
 from common import GREEDY
 
 import pyro_vt as vt
@@ -178,9 +178,9 @@ REPORTED = {"wrong": ["ddqn"]} | {
 
 
 def family_named(name: str) -> vt.Family:
-    """Return a built-in or outside family, with its horizon as its steps."""
+    """Return a built-in or trained family, with its horizon as its steps."""
     return (
-        replace(vt.Family.builtin(name), steps=HORIZONS[name]) if name in HORIZONS else outside.family(name)
+        replace(vt.Family.builtin(name), steps=HORIZONS[name]) if name in HORIZONS else trained.family(name)
     )
 
 
@@ -229,7 +229,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=["search", "report"])
     parser.add_argument("families", nargs="*", default=list(CANDIDATES))
-    parser.add_argument("--out", type=Path, default=outside.CACHE.parent / "rivals")
+    parser.add_argument("--out", type=Path, default=trained.CACHE.parent / "rivals")
     arguments = parser.parse_args()
     for chosen in arguments.families:
         {"search": search, "report": report}[arguments.job](chosen, arguments.out)

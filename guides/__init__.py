@@ -6,8 +6,8 @@ Each Gaussian family becomes an equally weighted mixture with ``components=C``.
 from .base import SITE, Generators, Guide
 from .divergence import GaussianParts, Moments, centre_and_spread, mixture_kl_bound
 from .gaussian import CholeskyGuide, DiagonalGuide, GaussianGuide, LowRankGuide
+from .regression import RegressionGuide
 from .triangle import Triangle, bounded
-from .trust import TrustGuide
 
 GUIDES: dict[str, type[GaussianGuide]] = {
     "cholesky": CholeskyGuide,
@@ -26,8 +26,8 @@ __all__ = [
     "Guide",
     "LowRankGuide",
     "Moments",
+    "RegressionGuide",
     "Triangle",
-    "TrustGuide",
     "bounded",
     "centre_and_spread",
     "mixture_kl_bound",

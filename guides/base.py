@@ -88,6 +88,9 @@ class Guide(nn.Module, ABC):
             if parameter.requires_grad:
                 pyro.param(param_with_module_name(self.name, name), parameter)
 
+    def read(self, sites: Mapping[str, Any]) -> None:
+        """Take note of the model's sample sites, as `KLBoundELBO` has just scored them."""
+
     def backward_only(self) -> AbstractContextManager[None]:
         """Return a context whose results will be differentiated once, by ``.backward()``, which is faster."""
         return nullcontext()

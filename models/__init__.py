@@ -11,14 +11,15 @@ from .bellman import (
     value_of,
 )
 from .convolutional import ConvNet, Image
-from .corrected import CorrectedQ
+from .corrected import CorrectedQ, JointQ, LinearCorrection
 from .features import Features, RadialGrid, Standardised
-from .function_space import FunctionSpaceModel, Stretch, stretch_of, trust_prior
+from .function_space import FunctionSpaceModel, Regression, Segment, trust_prior
 from .gibbs import GibbsModel, first_order
 from .kinds import rebuild
 from .modules import Layout, MissingModuleError, ModuleQ
 from .priors import WeightMixture, gaussian_prior, mixture_prior
 from .qfunctions import ACTIVATIONS, MLP, Bounded, Ensemble, Layers, Linear, QFunction
+from .returns import Evidence, ReturnsModel
 
 __all__ = [
     "ACTIVATIONS",
@@ -29,19 +30,24 @@ __all__ = [
     "CorrectedQ",
     "Criterion",
     "Ensemble",
+    "Evidence",
     "Features",
     "FunctionSpaceModel",
     "GibbsModel",
     "Image",
+    "JointQ",
     "Layers",
     "Layout",
     "Linear",
+    "LinearCorrection",
     "MissingModuleError",
     "ModuleQ",
     "QFunction",
     "RadialGrid",
+    "Regression",
+    "ReturnsModel",
+    "Segment",
     "Standardised",
-    "Stretch",
     "WeightMixture",
     "double_td_error",
     "double_td_gradient",
@@ -54,7 +60,6 @@ __all__ = [
     "mellowmax",
     "mixture_prior",
     "rebuild",
-    "stretch_of",
     "trust_prior",
     "value_of",
 ]

@@ -1,11 +1,14 @@
 """The agent that users hold."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
+import numpy as np
 from torch import nn
 
+from pyro_vt.algorithms.fvt import FVTLearner
 from pyro_vt.algorithms.methods import METHODS, default_method
 from pyro_vt.algorithms.q_learner import QLearner, QValues
 from pyro_vt.analysis.belief import Belief, PosteriorLearner
@@ -26,9 +29,9 @@ class Agent(BaseAgent):
     Args:
         env: The target task, or only its `Spaces` when the loop is not ours.
         sources: Solved tasks. Only ``nt`` and ``ddqn`` do without.
-        method: A name from the table of methods. By default ``fvt``, or ``1-mgvt`` given a guide or prior.
+        method: A name from the table of methods. By default ``fvt``, or ``1-mgvt`` given a prior.
         seed: Fixes the agent's draws and every reset of `env`. By default a fresh one is drawn.
-        gamma: The discount. By default the sources', or else 0.99.
+        gamma: The discount. By default the sources', the largest if they differ, or else 0.99.
         device: Where tensors live.
         **settings: Any setting of the method, such as ``guide`` or ``lam``.
     """
@@ -53,24 +56,36 @@ class Agent(BaseAgent):
                 "Sources.load or Sources.from_sb3, and select with a list, as in sources[[0]]."
             )
         if gamma is None:
-            gamma = 0.99 if sources is None or sources.gamma is None else sources.gamma
-        method = default_method(settings, sources) if method is None else method
+            gamma = 0.99 if sources is None else sources.default_gamma
+        method = default_method(settings) if method is None else method
         super().__init__(env, sources, method=method, seed=seed, gamma=gamma, device=device, **settings)
 
-    def q_values(self, obs: Any, draws: int = 256) -> QValues:
+    def q_values(self, obs: Any, draws: int = 256, *, actions: Any = None) -> QValues:
         """Return the mean, standard deviation and probability of being best of each action's value.
 
         Args:
             obs: One observation, or several along leading axes.
             draws: Posterior draws to summarise. They are the same on every call.
+            actions: One for each observation, or along a further axis several to compare. By default
+                every Discrete action, or in other spaces the action that each source would take.
         """
-        packed = self.spaces.pack_many(obs)
+        packed, codec = self.spaces.pack_many(obs), self.spaces.action_codec
+        leading = packed.shape[:-1]
+        if actions is not None:
+            count = np.size(actions) // max(math.prod(leading + codec.shape), 1)
+            several = count != 1 or np.ndim(actions) > len(leading) + len(codec.space.shape or ())
+            compared = (count,) * several
+            actions = codec.pack(actions, leading + compared).reshape(1, -1, count, *codec.shape)
         with self._asking():
-            summary = self._q_learner.q_values(packed.reshape(1, -1, self.spaces.size), draws)
-        return QValues(*(part.reshape(*packed.shape[:-1], self.spaces.actions) for part in summary))
+            summary = self._q_learner.q_values(packed.reshape(1, -1, self.spaces.size), draws, actions)
+        shape = leading + (summary.mean.shape[-1:] if actions is None else compared)
+        return QValues(*(part.reshape(shape) for part in summary))
 
     def trust(self) -> dict[str, float]:
-        """Say how far the agent relies on each source, most first. What is short of one goes to none."""
+        """Give the probability that each source is the best one to follow, highest first.
+
+        For the paper's methods it is each source's share in the blend nearest to the posterior's mean.
+        """
         with self._asking():
             shares = self.learner.trust()
         if shares is None:
@@ -78,6 +93,11 @@ class Agent(BaseAgent):
         return dict(
             sorted(zip(self.sources.names, shares[0].tolist(), strict=True), key=lambda item: -item[1])
         )
+
+    @property
+    def deployed(self) -> str:
+        """The name of the policy that `predict`, `evaluate` and `export` follow."""
+        return self.as_source().name
 
     def as_source(self) -> Source:
         """Return a copy of the deployed policy, which `predict` follows."""
@@ -165,6 +185,14 @@ class Agent(BaseAgent):
         return self.posterior.inference.model
 
     @property
+    def returns_model(self) -> Callable[[], Any]:
+        """The default method's Pyro model of what each candidate policy earns. It takes no argument."""
+        if not isinstance(self.learner, FVTLearner):
+            raise ValueError(f"The method {self.method!r} has no model of returns. Use fvt.")
+        with self._asking():
+            return self.learner.returns_model()
+
+    @property
     def guide(self) -> Any:
         """The Pyro guide."""
         return self.posterior.inference.guide
@@ -187,6 +215,8 @@ class Agent(BaseAgent):
 
     def _facts(self) -> dict[str, object]:
         rows = super()._facts()
+        if isinstance(self.learner, FVTLearner):
+            rows["Deployed"] = self.deployed
         if isinstance(self.learner, PosteriorLearner):
             name = display.short(getattr(self.guide, "inner", self.guide)).partition("(")[0]
             rows["Posterior"] = f"{name} over {self.learner.inference.sites.size:,} weights"

@@ -8,6 +8,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
+import stable_baselines3
 
 import pyro_vt as vt
 from pyro_vt import theory
@@ -52,6 +53,9 @@ def small(tmp_path, monkeypatch):
 )
 def test_the_python_examples_run(page):
     names = {"__name__": "__main__"}
+    if page.name == "README.md":
+        for name, options in {"SAC": {"buffer_size": 10}, "PPO": {}}.items():
+            getattr(stable_baselines3, name)("MlpPolicy", "Pendulum-v1", seed=0, **options).save(name.lower())
 
     for number, block in enumerate(blocks(page, "python"), 1):
         exec(compile(block, f"{page.name}, example {number}", "exec"), names)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import griffe
 
+from pyro_vt.algorithms.inference import InferenceSettings
 from pyro_vt.core.method import Method
 from pyro_vt.experiments.experiment import METHODS
 
@@ -53,12 +54,15 @@ def section(methods):
 
 
 def on_pre_build(config):
-    kin = defaultdict(dict)  # Methods whose settings share a first field after the replay's share a table.
+    kin = defaultdict(
+        dict
+    )  # Methods whose settings share a first field, past the common ones, share a table.
+    common = {"replay_size", *InferenceSettings.model_fields}
     for name in METHODS:
         method = Method.named(name, METHODS)
-        own = [setting for setting in method.setting_names if setting != "replay_size"]
+        own = [setting for setting in method.setting_names if setting not in common]
         if own:
-            kin[own[0]]["C-mgvt" if name == "mgvt" else name] = method
+            kin[name if name == "fvt" else own[0]]["C-mgvt" if name == "mgvt" else name] = method
     text = "\n".join([OPENING, *map(section, kin.values())])
     if not PAGE.exists() or PAGE.read_text(encoding="utf-8") != text:
         PAGE.write_text(text, encoding="utf-8")

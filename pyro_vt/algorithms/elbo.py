@@ -69,7 +69,8 @@ class KLBoundELBO(Trace_ELBO):
         with poutine.trace() as tracer, poutine.condition(data={SITE: weights}):
             model(*args, **kwargs)
         terms = {}
-        for name, site in sample_sites(tracer.trace).items():
+        guide.read(sites := sample_sites(tracer.trace))
+        for name, site in sites.items():
             if name == SITE:
                 kl = guide.kl(site["fn"], tighten=self.tighten)
                 terms["kl"] = scale_and_mask(kl, site["scale"], site["mask"])

@@ -107,6 +107,7 @@ class Inference:
         optimiser: Makes the `pyro.optim.PyroOptim` for a guide whose KL term has a closed form.
         components: Gaussians in the guide.
         tighten: As for `KLBoundELBO`.
+        exact: Gives the default guide and its options, if the model's sample sites allow an exact one.
 
     Attributes:
         model: The model as edited.
@@ -133,6 +134,7 @@ class Inference:
         *,
         components: int = 1,
         tighten: int = 0,
+        exact: Callable[[Mapping[str, Any]], Any] = lambda sites: None,
     ) -> None:
         self.example, self.generators, self._scope = example, generators, Scope()
         factory = None if settings.guide is None else _guide_factory(settings.guide)
@@ -149,7 +151,9 @@ class Inference:
             default = (
                 "diagonal" if not gaussian else "cholesky" if sites.size <= LARGEST_CHOLESKY else "low-rank"
             )
-            factory = factory or GUIDES[default]
+            if factory is None:
+                factory, needed = (gaussian and exact(sites.all)) or (GUIDES[default], {})
+                options |= needed
             self.closed_form = gaussian and _is_ours(factory)
             if edit is not None or not self.closed_form:
                 sites.check(partial(self.model, example), "model")

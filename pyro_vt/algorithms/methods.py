@@ -27,9 +27,9 @@ METHODS: Table = {
 }
 
 
-def default_method(settings: Mapping[str, Any], sources: Any = None) -> str:
-    """Name the method for a user who gave only settings and sources."""
-    if asked := [name for name in ("guide", "prior") if name in settings]:
-        logging.getLogger(__name__).warning("Using the method 1-mgvt, since a %s was given.", asked[0])
+def default_method(settings: Mapping[str, Any]) -> str:
+    """Name the method for a user who gave only settings."""
+    if "prior" in settings:
+        logging.getLogger(__name__).warning("Using the method 1-mgvt, since a prior was given.")
         return "1-mgvt"
-    return "fvt" if all(source.q is not None for source in sources or ()) else "bandit"
+    return "fvt"

@@ -15,7 +15,7 @@ from pyro_vt.core.runtime import TorchLearner
 from pyro_vt.core.settings import Settings, whole
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Array, Spaces
-from pyro_vt.models import MLP, Features, RadialGrid, Standardised
+from pyro_vt.models import MLP, Features, RadialGrid, Standardised, value_of
 
 ROWS_AT_ONCE = 2048
 """Observations evaluated together, which bounds the memory of a large query."""
@@ -99,12 +99,18 @@ class QLearner(TorchLearner):
     def deployed(self, run: int) -> Source:
         """Return a copy, on the CPU, of the policy that `greedy` follows in one run."""
 
-    def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
-        """Fix `count` draws of the Q-function, as a map from observations to ``(draws, runs, n, actions)``.
+    def value_sampler(self, count: int) -> Callable[[Array, Array | None], Tensor]:
+        """Fix `count` draws of the Q-function, as a map from packed observations and actions.
 
+        It gives ``(draws, runs, n)``, or with no actions a further axis of them all.
         The learner's own random streams are left as they were.
         """
-        return lambda obs: self.values(obs).unsqueeze(0)
+
+        def values(obs: Array, actions: Array | None) -> Tensor:
+            each = self.values(self.encode(obs)).unsqueeze(0)
+            return each if actions is None else value_of(each, torch.as_tensor(actions, device=each.device))
+
+        return values
 
     def encode(self, obs: Array) -> Tensor:
         """Turn packed observations into a network's inputs."""
@@ -122,12 +128,24 @@ class QLearner(TorchLearner):
         return self.best(torch.cat([self.values(x) for x in inputs.split(ROWS_AT_ONCE, 1)], 1), allowed)
 
     @torch.no_grad()
-    def q_values(self, obs: Array, draws: int) -> QValues:
-        """Summarise `draws` draws of the values at packed `obs`; arrays are ``(runs, n, actions)``."""
-        draws = whole(draws, "draws")
-        sampler, summaries = self.value_sampler(draws), []
-        for piece in self.encode(obs).split(max(16 * ROWS_AT_ONCE // draws, 1), dim=1):
-            values = sampler(piece).double()  # Squares of large values overflow a float.
+    def q_values(self, obs: Array, draws: int, actions: Array | None = None) -> QValues:
+        """Summarise draws of the values at packed `obs` ``(runs, n, size)``, as ``(runs, n, actions)``.
+
+        Args:
+            obs: The states.
+            draws: How many.
+            actions: Packed ones to compare in each state, ``(runs, n, actions, ...)``. By default all.
+        """
+        draws, count = whole(draws, "draws"), 1 if actions is None else actions.shape[2]
+        sampler, summaries, rows = self.value_sampler(draws), [], max(16 * ROWS_AT_ONCE // draws // count, 1)
+        for start in range(0, max(obs.shape[1], 1), rows):
+            states = obs[:, start : start + rows]
+            if actions is None:
+                values = sampler(states, None)
+            else:
+                pairs = actions[:, start : start + rows].reshape(len(obs), -1, *actions.shape[3:])
+                values = sampler(states.repeat(count, 1), pairs).unflatten(-1, (-1, count))
+            values = values.double()  # Squares of large values overflow a float.
             best = (values == values.amax(-1, keepdim=True)).double()
             mean = values.mean(0)
             std = (values - mean).square().mean(0).sqrt()

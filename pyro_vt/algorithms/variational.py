@@ -180,9 +180,9 @@ class VariationalLearner(QLearner):
     def values(self, obs: Tensor) -> Tensor:
         return self.model.q(self.mean_weights(), obs)
 
-    def value_sampler(self, count: int) -> Callable[[Tensor], Tensor]:
+    def value_sampler(self, count: int) -> Callable[[Array, Array | None], Tensor]:
         generators = TorchStreams(self.setup.seeds, "inspection", self.setup.device).generators
-        return partial(self.model.q, self.inference.sample(count, generators))
+        return partial(self.q_draws, self.inference.sample(count, generators))
 
     def deployed(self, run: int) -> Source:
         return Source("learned", self.model.q, self.mean_weights()[run].cpu().clone())

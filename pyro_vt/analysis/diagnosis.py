@@ -12,6 +12,7 @@ from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 from torch.distributions import biject_to
 
+from pyro_vt.algorithms.fvt import FVTLearner
 from pyro_vt.algorithms.q_learner import QLearner
 from pyro_vt.analysis.belief import Belief, PosteriorLearner, value_draws
 from pyro_vt.core import display as markup
@@ -83,6 +84,8 @@ def diagnose(learner: QLearner, trust: Mapping[str, float], khat: bool | None) -
         findings["predictions"] = _check_predictions(learner, figures)
         findings["guide"] = Finding("This method keeps no posterior, so it cannot say how sure it is.")
         return Diagnosis(findings, figures, trust)
+    if isinstance(learner, FVTLearner):
+        findings["deployed"] = Finding(f"predict, evaluate and export follow {learner.deployed(0).name}.")
     findings["movement"] = movement_finding(figures)
     if not learner.replay.total:
         nothing = Finding("Nothing to judge by: the agent has seen no transitions yet.")

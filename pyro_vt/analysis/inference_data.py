@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributions import AffineTransform, ComposeTransform, Transform, biject_to
 
 from pyro_vt.algorithms.external import Draws, drawing_from
+from pyro_vt.algorithms.fvt import FVTLearner
 from pyro_vt.analysis.belief import Belief
 from pyro_vt.core.agent import BaseAgent
 from pyro_vt.core.identity import without_code
@@ -43,6 +44,11 @@ def to_arviz(agent: BaseAgent, belief: Belief, obs: Any, draws: int | None, tran
         "prior": variables(agent, belief, belief.prior(draws), states),
         "constant_data": constants(agent, belief, states),
     }
+    if isinstance(belief.learner, FVTLearner):
+        advantage = {
+            "advantage": (("source",), torch.from_numpy(belief.learner.advantage_draws(draws))[None])
+        }
+        groups["posterior"].update(dataset(advantage, {"source": agent.sources.names}))
     if transitions and belief.learner.replay.total:
         add_transitions(groups, belief, posterior, transitions)
     return container(agent, groups, "independent draws from the guide: R-hat and ESS say nothing of them")

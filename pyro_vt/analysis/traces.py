@@ -10,7 +10,7 @@ from pyro_vt.core.display import PALETTE, as_text, axes, legend_beside, line_sty
 from pyro_vt.core.settings import require_known
 
 NAMED_SOURCES = 6
-COSTS = {"elbo": "-ELBO", "td": "-TD factor", "returns": "-returns factor", "kl": "KL to the prior"}
+COSTS = {"elbo": "-ELBO", "td": "-TD factor", "kl": "KL to the prior"}
 
 
 def _metrics(subject: Any, method: str | None, needed: str) -> pd.DataFrame:

@@ -323,6 +323,8 @@ class BaseAgent:
         state = load_state(path, self.kind, list(own))
         with reading(path, self.kind):
             ahead = not self._experience.holds(theirs)
+            defaults = type(self.learner.settings).model_construct()  # For settings newer than the file.
+            state["settings"] = without_code(dict(defaults)) | state["settings"]
             free = (
                 {"environment", "seed"}
                 if not self._seed_given and not self.history.steps

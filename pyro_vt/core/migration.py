@@ -11,6 +11,7 @@ FORMAT_VERSION = 2
 State = dict[str, Any]
 
 _BANDIT_RULE = ("arm", "settled", "trials", "returns", "current", "moments")
+_FEATURES = ("centre", "frequencies", "phases", "network_weights")
 
 
 def upgraded(state: State, kind: str, version: int) -> State:
@@ -28,6 +29,7 @@ def upgraded(state: State, kind: str, version: int) -> State:
     if version == 1 and kind in ("sources", "agent") and (sources := state.get("sources", state)):
         for member in sources["members"]:
             member.update(policy=None, critic=None, value=None, gamma=None)
+            _architecture_from_1(member["q"])
     return state
 
 
@@ -44,8 +46,9 @@ def _agent_from_1(state: State) -> None:
         fields = np.hstack([obs, outcome, 1 - continues, next_obs * continues]) + np.float32(0)
         logs.append(np.array(list(map(zlib.crc32, fields)), np.uint32))
     state["experience"] = {"lived": np.full(history["steps"], mark, np.uint32), "logs": logs}
-    if "bandwidth" in state["settings"]:
-        state["settings"]["model"] = None
+    if "as_they_are" in (settings := state["settings"]):
+        del settings["groups"], settings["returns_evidence"]
+        settings.update({} if settings.pop("as_they_are") else {"head_start": -10.0})
     if state["environment"] is not None:
         state["environment"]["attributes"] = {}
 
@@ -61,9 +64,53 @@ def _loop_from_1(loop: State) -> None:
         if "bank" in learner:
             learner["rule"] = {name: learner[name] for name in _BANDIT_RULE}
         if "window" in learner:
-            total, held = learner["window"]["counts"][0], learner["window"]["rows"].shape[1]
-            in_replay = np.arange(-min(total, held), 0) + learner["replay"]["rows"].shape[1]
-            learner["window"]["in_replay"] = np.roll(in_replay, total % held)
+            kept = {"replay": learner["replay"]} | _fvt_from_1(learner)
+            learner.clear()
+            learner.update(kept)
+
+
+def _fvt_from_1(learner: State) -> State:
+    """Keep each run's trials and its deployed policy. The rest is learned again from the replay."""
+    chooser, guide, basis = learner["chooser"], learner["guide"], learner["basis"]
+    selectors, snapshots, count = [], [], max(chooser["count"], 1)
+    for run, record in enumerate(chooser["parts"][2:]):
+        trust = chooser["trusts"][run, guide["log_shares"][run].argmax()]
+        sources, corrected = len(trust) - 2, bool(trust[-1])
+        tried, surplus = np.split(record["rows"][:, :-3], [len(trust)], 1)
+        (weight, stalled, step), kind = record["rows"][:, -3:].T, tried[:, -1].astype(int)
+        change = np.minimum(surplus[:, :sources], np.where(stalled, -chooser["stake"][run], np.inf)[:, None])
+        trials = {
+            "policies": [
+                tried[:, :-1],
+                kind,
+                np.where(kind, step, 1).astype(int),
+                kind < 0,
+                step.astype(int),
+            ],
+            "trials": [np.zeros_like(weight), change, np.ones_like(weight), weight],
+            "counts": [record["total"], float(weight @ kind)],
+        }
+        deployed = [trust[:-1], int(corrected), count if corrected else 1, corrected, count]
+        selectors.append({"deployed": [np.array([x]) for x in deployed], "record": trials})
+        correction = guide["loc"][run] - np.tensordot(trust, guide["base_fits"][run], 1)
+        own = {x: None if basis[x] is None else basis[x][run, None] for x in _FEATURES} | _unscaled(sources)
+        own |= {"projection": basis["projection"], "weights": np.append(trust, correction).astype(np.float32)}
+        snapshots.append([own if corrected else {}, {}])
+    return {"selectors": selectors, "snapshots": snapshots}
+
+
+def _unscaled(sources: int) -> State:
+    """Give the parts that a corrected Q-function of version 1 lacks, at the values that change nothing."""
+    ones = np.ones((1, 1, sources, 1), np.float32)
+    return {"scale": ones, "offset": 0 * ones, "length": ones[:, :, 0]}
+
+
+def _architecture_from_1(spec: State) -> None:
+    for inner in spec.get("members", ()):
+        _architecture_from_1(inner)
+    if spec["kind"] == "Corrected":
+        _architecture_from_1(spec["sources"])
+        spec.update(_unscaled(len(spec["sources"]["members"])))
 
 
 def _replay_from_1(replay: State) -> State:

@@ -251,11 +251,15 @@ class Replay:
         """Return the packed observations that those transitions start from, ``(runs, n, size)``."""
         return self._observations[self._take("states", self.spread(most))[..., 0]]
 
-    def example(self) -> Batch:
-        """Return a batch of the right form that carries no evidence, for tracing a model."""
+    def example_steps(self) -> Steps:
+        """Return one made-up transition of each run, with a ``runs`` axis."""
         spaces, zero = self.spaces, np.zeros((self.runs, 1), np.float32)
         obs, action = (np.array([[x]] * self.runs) for x in (spaces.example, spaces.action_codec.example))
-        return self.as_batch(Steps(obs, action, zero, obs, zero == 0, zero > 0, zero + 1))._replace(total=0)
+        return Steps(obs, action, zero, obs, zero == 0, zero > 0, zero + 1)
+
+    def example(self) -> Batch:
+        """Return a batch of the right form that carries no evidence, for tracing a model."""
+        return self.as_batch(self.example_steps())._replace(total=0)
 
     def state_dict(self) -> State:
         """Return the stored transitions, uncopied, and the state of the draws."""

@@ -190,7 +190,7 @@ def default_methods(family: Family, settings: Mapping[str, Any]) -> dict[str, di
     pool = family.pool
     if pool is None and not family.trains:
         return {"ddqn": {}}
-    methods: dict[str, dict[str, Any]] = {default_method(settings, pool): {}}
+    methods: dict[str, dict[str, Any]] = {default_method(settings): {}}
     if all(source.q is not None for source in pool or ()):
         methods["ft-greedy"] = {}
     if pool is None or pool.spaces.discrete:

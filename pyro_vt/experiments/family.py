@@ -217,8 +217,7 @@ class Family:
     @property
     def discount(self) -> float:
         """The discount of an experiment's runs."""
-        gamma = getattr(self.pool, "gamma", None) if self.gamma is None else self.gamma
-        return USUAL_GAMMA if gamma is None else gamma
+        return getattr(self.pool, "default_gamma", USUAL_GAMMA) if self.gamma is None else self.gamma
 
     def draw_sources(self, seed: Seed, target: Task) -> "Sources | None":
         """Draw a run's sources."""

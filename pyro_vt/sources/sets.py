@@ -233,6 +233,12 @@ class Sources:
         ]
         return pd.DataFrame(rows, index=pd.Index(self.names, name="source")).dropna(axis=1, how="all")
 
+    @property
+    def default_gamma(self) -> float:
+        """The discount for an agent on these: theirs, the largest if they differ, or else 0.99."""
+        known = [gamma for gamma in (self.gamma, *(member.gamma for member in self)) if gamma is not None]
+        return max(known, default=0.99)
+
     def __len__(self) -> int:
         return len(self._members)
 

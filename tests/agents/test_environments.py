@@ -123,7 +123,7 @@ class OneWay(Ring):
 
 @pytest.mark.parametrize("method", WITH_VALUES)
 def test_masked_actions_are_never_taken_and_lend_no_value(method):
-    corrected = {"as_they_are": False} if method == "fvt" else {}  # With no choice, any source does well.
+    corrected = {"head_start": -10.0} if method == "fvt" else {}  # With no choice, any source does well.
     agent = agent_of(method, OneWay(), **corrected)
 
     agent.learn(200 if method in MAIN else 15)
@@ -140,7 +140,7 @@ def test_masked_actions_are_never_taken_and_lend_no_value(method):
     ("terminated", "truncated", "value"), [(True, False, 1), (True, True, 1), (False, True, 1 / (1 - 0.5))]
 )
 def test_only_termination_stops_the_bootstrap(method, terminated, truncated, value):
-    corrected = {"as_they_are": False} if method == "fvt" else {}  # Others' actions put no source on trial.
+    corrected = {"head_start": -10.0} if method == "fvt" else {}  # Others' actions put no source on trial.
     agent = agent_of(method, vt.Spaces.of(Ring()), gamma=0.5, **corrected)
 
     for step in range(150):

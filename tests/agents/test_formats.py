@@ -34,7 +34,12 @@ def test_stored_agents_believe_what_they_did_and_go_on(method):
     agent = class_of(method).load(STORED / f"{method}.safetensors", env_for(method))
 
     found = agent.tables()["mean"] if method == "har" else agent.q_values(np.arange(CELLS), 4_096).mean
-    assert np.ravel(found) == pytest.approx(expected, abs=0.03)
+    if method == "fvt":  # It now reports the optimal values, so only its choices can be compared.
+        assert (
+            agent.predict(np.arange(CELLS)).tolist() == np.reshape(expected, (CELLS, -1)).argmax(1).tolist()
+        )
+    else:
+        assert np.ravel(found) == pytest.approx(expected, abs=0.03)
     assert agent.learn(5).steps == 45
 
 
@@ -109,7 +114,7 @@ def edit(path, kind, place, value):
         ("ddqn", "loop/learner/replay/columns/numbers", lambda x: x[..., 1:], "replay"),
         ("1-mgvt", "loop/learner/guide/loc", lambda x: x[..., 1:], "inconsistent"),
         ("1-mgvt", "loop/learner/guide/loc", lambda x: x * np.nan, "not finite"),
-        ("fvt", "loop/learner/guide/loc", lambda x: x * np.nan, "not finite"),
+        ("fvt", "loop/learner/belief/inference/guide/loc", lambda x: x * np.nan, "not finite"),
         ("fvt", "settings/fourier_pairs", 5, "shape"),
     ],
 )

@@ -222,7 +222,10 @@ def test_an_agent_from_another_device_keeps_its_beliefs_and_goes_on(method, tmp_
     agent.learn(5)
     agent.save(path)
     state = load_state(path, "agent")
-    state["loop"]["learner"]["noise"]["positions"] = np.ones((1, 16), np.uint8)  # A CUDA generator's size.
+    learner = state["loop"]["learner"]
+    learner.get("belief", learner)["noise"]["positions"] = np.ones(
+        (1, 16), np.uint8
+    )  # A CUDA generator's size.
     save_state(path, "agent", state)
 
     loaded = vt.Agent.load(path, agent.env)

@@ -221,15 +221,14 @@ def test_our_mixture_guide_falls_back_to_sampling_and_says_so(problem, caplog):
     assert np.isfinite(agent.history.metrics[["elbo", "td", "kl"]]).all(axis=None)
 
 
-def test_a_guide_alone_chooses_the_weight_space_method(problem, caplog):
-    assert vt.Agent(problem.sources.spaces, problem.sources, guide="low-rank").method == "1-mgvt"
+def test_a_prior_alone_chooses_the_weight_space_method_and_a_guide_does_not(problem, caplog):
+    assert vt.Agent(problem.sources.spaces, problem.sources, prior="gaussian").method == "1-mgvt"
     assert "1-mgvt" in caplog.text
-    assert vt.run("rooms", guide="diagonal", runs=1, steps=2).methods[0] == "1-mgvt"
+    assert vt.Agent(problem.sources.spaces, problem.sources, guide="low-rank").method == "fvt"
+    assert vt.run("rooms", guide="diagonal", runs=1, steps=2).methods[0] == "fvt"
 
 
-def test_fvt_refuses_a_guide_with_the_remedy(problem):
-    with pytest.raises(ValueError, match="method 1-mgvt"):
-        vt.Agent(problem.sources.spaces, problem.sources, method="fvt", guide="low-rank")
+def test_fvt_refuses_the_papers_priors_with_the_remedy():
     with pytest.raises(ValueError, match="method 1-mgvt"):
         vt.run("rooms", "fvt", prior="gaussian")
 

@@ -55,6 +55,7 @@ def test_a_released_agent_opens_whole_and_goes_on(name, tmp_path):
         found = zip(held.action[0].tolist(), held.reward[0].tolist(), strict=True)
         wanted = zip(expected["taken"], expected["rewards"], strict=True)
         np.testing.assert_allclose(sorted(found), sorted(wanted), atol=1e-4)
+    if "rewards" in expected and agent.method != "fvt":  # That one now reports the optimal values instead.
         np.testing.assert_allclose(agent.q_values(expected["obs"], 4_096).mean, expected["values"], atol=0.03)
 
     agent.learn(5)

@@ -2,29 +2,34 @@
 
 from pydantic import Field
 
+from pyro_vt.algorithms.inference import InferenceSettings
 from pyro_vt.algorithms.q_learner import QSettings
 from pyro_vt.models import Criterion
 
 
-class FVTSettings(QSettings):
+class FVTSettings(QSettings, InferenceSettings):
     """Settings of ``fvt``. An *action gap* is how far the sources' best action stands above their mean one.
 
     Attributes:
-        lam: Lambda in the Gibbs posterior, in squared action gaps. Smaller trusts the data more.
+        lam: Lambda in the Gibbs posterior, in prior variances of the correction. Smaller trusts data more.
         kappa: Sharpness of the mellowmax, per action gap.
         trace_decay: The share of each later step's TD error that a target takes in; 0 for one-step targets.
         criterion: ``"discounted"``, or ``"average"`` for reward per unit of time.
         exploration: Scales the draws of the correction that the agent acts on, while it is seldom tried.
         hidden_features: The most features taken from the sources' last hidden layers.
         fourier_pairs: Random Fourier features of the observation, in pairs.
-        window: The latest transitions that the correction is fitted to.
+        window: The latest of the agent's own transitions that the values are fitted to. Logs count whole.
         refresh: Older targets that are brought up to date for each step taken.
         longest_period: The most steps between updates. There is one every step at first.
-        as_they_are: Offer the sources uncorrected too, so that the correction must earn its place.
-        groups: Offer single sources and groups that act alike, and not only the mean of all.
-        td_evidence: Weight of the sources' TD errors in deciding whom to trust.
-        returns_evidence: Weight of the returns in that.
-        handover: Steps after which a network takes over the bulk of the correction; 0 for never.
+        handover: Steps after which the bulk of the correction is distilled into a network; 0 for never.
+        td_evidence: Weight of the sources' TD errors in deciding which is best.
+        hope: Optimism about correcting sources that fall far short of their own values, in return scales.
+        head_start: Log odds for the sources as they are against their correction, while they suffice.
+        drift: The share of the variance among policies' returns that changes with the plant.
+        memory: Steps over which that share changes.
+        patience: Steps with no reward and no new high in its own value, after which a policy has stalled.
+        greed: The power of a candidate's chance of being unbeaten, in a draw; 1 is Thompson sampling.
+        credibility: The probability of being better at which a policy replaces the deployed one.
     """
 
     lam: float = Field(0.35, ge=1e-3)
@@ -37,8 +42,12 @@ class FVTSettings(QSettings):
     window: int = Field(8_192, ge=256, le=1_000_000)
     refresh: int = Field(96, ge=1)
     longest_period: int = Field(4, ge=1, le=32)
-    as_they_are: bool = True
-    groups: bool = True
-    td_evidence: float = Field(6.0, ge=0)
-    returns_evidence: float = Field(1.0, ge=0)
     handover: int = Field(2_048, ge=0)
+    td_evidence: float = Field(6.0, ge=0)
+    hope: float = Field(1.3, ge=0)
+    head_start: float = 4.0
+    drift: float = Field(0.05, ge=0, le=1)
+    memory: float = Field(1_000.0, gt=0)
+    patience: int = Field(8, ge=1)
+    greed: float = Field(6.0, gt=0)
+    credibility: float = Field(0.9, gt=0.5, lt=1)

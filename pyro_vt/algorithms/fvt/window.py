@@ -1,171 +1,146 @@
-"""The latest transitions, with their network inputs and their targets kept ready."""
+"""The transitions that the values are fitted to, with the Q-function's inputs kept ready."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_vt.core.learner import Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
-from pyro_vt.models import CorrectedQ, Stretch
+from pyro_vt.models import Segment
 
 RECENT = 32
 """The newest transitions, whose targets every update refreshes."""
 
-_SCALARS = ("action", "reward", "duration", "continues", "linked", "next_action", "target")
+_SCALARS = ("head", "reward", "duration", "continues", "linked", "next_option")
 
 
 class Window:
-    """A ring of `capacity` transitions per run, addressed by their positions since the start.
+    """A row for each of some of the replay's transitions, in the order that they came.
+
+    Args:
+        example: Inputs of one transition: its features and bases, and those of its next state.
 
     Attributes:
-        total: Transitions ever added.
-        absorbed: How many of them the guide has taken in.
-        current: The latest `Stretch` handed out, with its positions, until anything changes.
+        slots: Each row's place in the replay.
+        logged: Whether it came from a log.
     """
 
-    def __init__(self, q: CorrectedQ, capacity: int) -> None:
-        self.q, self.capacity = q, capacity
-        self.total = self.absorbed = self._cursor = 0
-        self.masked = False
-        self.in_replay = np.zeros(capacity, int)
-        self.current: tuple[Stretch, Tensor] | None = None
-        self._widths = [q.width, q.bases, q.width, q.bases * q.actions, q.actions, len(_SCALARS)]
-        self._rows = q.centre.new_zeros(len(q.centre), 1, sum(self._widths))
-        self._goes_on = q.centre.new_zeros(len(q.centre))
+    def __init__(self, example: list[Tensor]) -> None:
+        self._next_shape = example[-1].shape[2:]
+        self._widths = [*(x[0, 0].numel() for x in example), self._next_shape[-1], len(_SCALARS)]
+        self._rows = example[0].new_zeros(len(example[0]), 0, sum(self._widths))
+        self._goes_on = example[0].new_zeros(len(example[0]))
+        self.slots: list[int] = []
+        self.logged: list[bool] = []
+        self._cursor, self._masked = 0, False
 
-    @property
-    def positions(self) -> Array:
-        """The positions of all stored transitions, oldest first."""
-        return np.arange(max(self.total - self.capacity, 0), self.total)
-
-    @property
-    def timed(self) -> Array:
-        """Whether each run holds a transition that took other than one unit of time."""
-        return (self._column("duration")[:, : self.total] != 1).any(-1).cpu().numpy()
-
-    def _slots(self, positions: Array) -> Tensor:
-        return torch.as_tensor(positions % self.capacity, device=self._rows.device)
+    def __len__(self) -> int:
+        return len(self.slots)
 
     def _column(self, name: str) -> Tensor:
         return self._rows[..., _SCALARS.index(name) - len(_SCALARS)]
 
-    def _inputs(self, stretch: Stretch) -> list[Tensor]:
-        return [stretch.features, stretch.bases, stretch.next_features, stretch.next_bases.flatten(2)]
+    def add(
+        self, steps: Steps, inputs: list[Tensor], head: Array, option: Array, slots: Array, *, logged: bool
+    ) -> None:
+        """Store consecutive transitions ``(runs, n)``.
 
-    def add(self, stretch: Stretch, goes_on: Tensor, in_replay: Array) -> None:
-        """Store consecutive transitions. `goes_on` is 0 where one ends its episode, ``(runs, n)``."""
-        count, held = goes_on.shape[1], self._rows.shape[1]
-        if held < min(self.total + count, self.capacity):
-            grown = min(max(self.total + count, 2 * held), self.capacity)
-            self._rows = torch.nn.functional.pad(self._rows, (0, 0, 0, grown - held))
-        action = stretch.action.to(goes_on.dtype)
-        if self.total:
-            self._column("linked")[:, (self.total - 1) % self.capacity] = self._goes_on
-            self._column("next_action")[:, (self.total - 1) % self.capacity] = action[:, 0]
-        self._goes_on, linked = goes_on[:, -1].clone(), goes_on.clone()
-        linked[:, -1] = 0
-        self.masked |= stretch.next_allowed is not None
-        allowed = (
-            torch.ones_like(stretch.next_bases[:, :, 0])
-            if stretch.next_allowed is None
-            else stretch.next_allowed
-        )
-        state_value = stretch.bases[..., -2]  # A first guess at the target.
-        scalars = [
-            action,
-            stretch.reward,
-            stretch.duration,
-            stretch.continues,
-            linked,
-            action.roll(-1, 1),
-            state_value,
-        ]
-        rows = torch.cat([*self._inputs(stretch), allowed, torch.stack(scalars, dim=-1)], dim=-1)
-        self._rows.index_copy_(1, self._slots(np.arange(self.total, self.total + count)), rows)
-        self.in_replay[np.arange(self.total, self.total + count) % self.capacity] = in_replay
-        self.total += count
-        self.current = None
+        Args:
+            steps: The transitions. Their masks are over the options, or None.
+            inputs: As in the example.
+            head: As in a `Segment`.
+            option: Which of its state's options each action was, or -1 for none.
+            slots: Their places in the replay.
+            logged: Whether they are a log's.
+        """
+        start, (runs, count) = len(self), head.shape
+        self.reserve(start + count)
+        goes_on, known = ~(steps.terminated | steps.truncated), option >= 0
+        following = np.zeros((2, runs, count))
+        following[..., :-1] = (goes_on[:, :-1] & known[:, 1:], option[:, 1:].clip(0))
+        numbers = np.array([head, steps.reward, steps.duration, ~steps.terminated, *following], np.float32)
+        allowed = np.ones((runs, count, self._widths[-2]), np.float32)
+        if steps.next_allowed is not None:
+            allowed[:], self._masked = steps.next_allowed, True
+        rest = self._rows.new_tensor(np.concatenate([allowed, numbers.transpose(1, 2, 0)], -1))
+        self._rows[:, start : start + count] = torch.cat([*(x.flatten(2) for x in inputs), rest], -1)
+        first = self._rows.new_tensor(np.array([known[:, 0], option[:, 0].clip(0), goes_on[:, -1]]))
+        if start:
+            self._rows[:, start - 1, -2:] = torch.stack([self._goes_on * first[0], first[1]], -1)
+        self._goes_on = first[2]
+        self.slots += slots.tolist()
+        self.logged += [logged] * count
 
-    def skip(self, count: int) -> None:
-        """Count transitions that later ones would push out at once."""
-        self.total += count
-        self._rows = torch.nn.functional.pad(self._rows, (0, 0, 0, self.capacity - self._rows.shape[1]))
+    def reserve(self, count: int) -> None:
+        """Make room for `count` rows in all."""
+        if (held := self._rows.shape[1]) < count:
+            self._rows = torch.nn.functional.pad(self._rows, (0, 0, 0, max(count - held, min(held, 2_048))))
 
     def unlink(self, run: int | slice) -> None:
         """Keep the last transition from being joined to the next."""
+        self._goes_on = self._goes_on.clone()
         self._goes_on[run] = 0
 
-    def rewrite(self, positions: Array, stretch: Stretch) -> None:
+    def forget(self, kept: int) -> Array | None:
+        """Drop all but the logs' rows and the latest `kept` others. Return the rows left, if any went."""
+        lived = ~np.array(self.logged, bool)
+        left = np.flatnonzero(~lived | (lived.cumsum() > lived.sum() - kept))
+        if len(left) == len(self):
+            return None
+        self._rows = self._rows[:, left]
+        self.slots, self.logged = (np.array(x)[left].tolist() for x in (self.slots, self.logged))
+        self._cursor = 0
+        return left
+
+    def rewrite(self, rows: slice, inputs: list[Tensor]) -> None:
         """Replace the inputs of stored transitions, after the features have changed."""
-        inputs = torch.cat(self._inputs(stretch), dim=-1)
-        self._rows[:, self._slots(positions), : inputs.shape[-1]] = inputs
-        self.current = None
+        self._rows[:, rows, : sum(self._widths[:4])] = torch.cat([x.flatten(2) for x in inputs], -1)
 
-    def due(self, older: int) -> Stretch:
+    def due(self, held: Tensor, older: int) -> Segment:
         """Return the newest transitions, after the next `older` ones in a sweep from new to old."""
-        if not self.total:
+        if not len(self):
             raise ValueError("The agent has seen no transitions yet. Call learn, observe or fit first.")
-        oldest = max(self.total - self.capacity, 0)
-        recent = max(min(self.total - RECENT, self.absorbed), oldest)
-        stop = self._cursor if oldest < self._cursor <= recent else recent
-        self._cursor = max(stop - older, oldest)
-        positions = np.concatenate([np.arange(self._cursor, stop), np.arange(recent, self.total)])
-        self.current = self.at(positions), self._slots(positions)
-        return self.current[0]
+        recent = max(len(self) - RECENT, 0)
+        stop = self._cursor if 0 < self._cursor <= recent else recent
+        self._cursor = max(stop - older, 0)
+        return self.at(held, np.concatenate([np.arange(self._cursor, stop), np.arange(recent, len(self))]))
 
-    def at(self, positions: Array) -> Stretch:
-        """Return the transitions at increasing `positions`."""
-        return self._unpack(self._rows.index_select(1, self._slots(positions)), positions)
-
-    def _unpack(self, rows: Tensor, positions: Array) -> Stretch:
-        features, bases, next_features, next_bases, allowed, scalars = rows.split(self._widths, dim=-1)
-        action, reward, duration, continues, linked, next_action, _ = scalars.mT.contiguous().unbind(1)
-        adjacent = np.append(positions[1:] == positions[:-1] + 1, False)
-        # The last transition's successor may not be stored yet. It is unlinked, so any slot will do.
-        next_target = self.targets(self._slots(np.minimum(positions + 1, self.total - 1)))
-        return Stretch(
+    def at(self, held: Tensor, rows: Array | None = None) -> Segment:
+        """Return the transitions in increasing `rows`, or all of them uncopied, with weights to hold."""
+        numbers = torch.as_tensor(np.arange(len(self)) if rows is None else rows)
+        chosen = (
+            self._rows[:, : len(self)]
+            if rows is None
+            else self._rows.index_select(1, numbers.to(held.device))
+        )
+        features, bases, next_features, next_bases, allowed, scalars = chosen.split(self._widths, dim=-1)
+        head, reward, duration, continues, linked, next_option = scalars.mT.contiguous().unbind(1)
+        return Segment(
             features,
             bases,
             next_features,
-            next_bases.unflatten(-1, (self.q.bases, self.q.actions)),
-            allowed > 0 if self.masked else None,
-            action.long(),
+            next_bases.unflatten(-1, self._next_shape),
+            allowed > 0 if self._masked else None,
+            head.long(),
             reward,
             duration,
             continues,
-            linked,
-            next_action.long(),
-            next_target,
-            torch.as_tensor(adjacent, dtype=rows.dtype, device=rows.device),
-            min(self.total, self.capacity),
+            linked * (numbers.roll(-1) == numbers + 1).to(linked),
+            next_option.long(),
+            numbers,
+            len(self),
+            held,
         )
-
-    def targets(self, slots: Tensor) -> Tensor:
-        """Return the targets that the guide's fit stands on, ``(runs, n)``."""
-        return self._column("target").index_select(1, slots)
-
-    def set_targets(self, slots: Tensor, targets: Tensor) -> None:
-        """Record that the guide has taken in these targets, and so every transition."""
-        self._column("target").index_copy_(1, slots, targets)
-        self.absorbed, self.current = self.total, None
-
-    def whole(self) -> tuple[Stretch, Tensor]:
-        """Return every stored transition, uncopied and so in the ring's order, and its target."""
-        positions = np.roll(self.positions, max(self.total - self.capacity, 0))
-        return self._unpack(self._rows[:, : len(positions)], positions), self.targets(self._slots(positions))
 
     def state_dict(self) -> State:
         """Return the rows and the place in the sweep."""
-        counts = [self.total, self.absorbed, self._cursor, self.masked]
-        return {"counts": counts, "rows": self._rows[:, : max(self.total, 1)], "goes_on": self._goes_on} | {
-            "in_replay": self.in_replay[: self.total]
-        }
+        places = {"slots": np.array(self.slots, int), "logged": np.array(self.logged, bool)}
+        rest = {"goes_on": self._goes_on, "sweep": [self._cursor, self._masked]}
+        return {"rows": self._rows[:, : len(self)]} | places | rest
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
-        self.total, self.absorbed, self._cursor, self.masked = state["counts"]
-        self.in_replay[: self.total] = state["in_replay"]
-        self._rows, self._goes_on = (
-            self._rows.new_tensor(state["rows"]),
-            self._rows.new_tensor(state["goes_on"]),
-        )
+        self.slots, self.logged = state["slots"].tolist(), state["logged"].tolist()
+        self._rows, self._goes_on = (self._rows.new_tensor(state[name]) for name in ("rows", "goes_on"))
+        self._cursor, self._masked = state["sweep"]

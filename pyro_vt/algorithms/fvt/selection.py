@@ -1,0 +1,319 @@
+"""Which candidate policy to try, and which to deploy.
+
+The candidates are each source, blends of those that have Q-values, and the corrected policy on each of
+the latter. A corrected policy keeps learning, so what gets deployed is a *snapshot* of it, which must
+first earn its place in trials of its own.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.cluster.hierarchy import linkage
+from scipy.spatial.distance import cdist
+from scipy.special import log_ndtr, logit, softmax
+
+from pyro_vt.algorithms.fvt.returns import (
+    AS_IT_IS,
+    CORRECTED,
+    HUGE,
+    SPREAD,
+    Context,
+    Policies,
+    Record,
+    ReturnsPosterior,
+    infer_returns,
+    same,
+)
+from pyro_vt.algorithms.fvt.settings import FVTSettings
+from pyro_vt.algorithms.fvt.trials import Ending, Trial
+from pyro_vt.core.spaces import Array
+from pyro_vt.core.storage import State
+from pyro_vt.models import Evidence, ReturnsModel
+
+MOST_BLENDS = 48
+"""Candidates besides the sources that are weighed at once."""
+APART = 0.95
+"""Groups of sources whose disagreement exceeds this are more likely to be followed apart than together."""
+EVENLY = 0.1
+"""Prior probability that is shared out evenly, however the sources cluster."""
+LOG_NONE = -4.0
+"""The prior log odds of correcting none of the sources, against all the other corrected policies."""
+FAITH = 40.0
+"""Trials of learning policies that halve the hope in them. Twice as many of any halve the head start."""
+SNAPSHOT_TRIALS = 8
+"""Trials after which a deployed snapshot gets fewer. One that leads it, not credibly, gets twice this."""
+
+
+def groups(agreement: Array, states: int) -> tuple[Array, Array]:
+    """Cluster sources into a tree, and share out probability to the largest groups that act alike.
+
+    Args:
+        agreement: Between their preferences, as cosines.
+        states: How many visited states that rests on.
+
+    Returns:
+        Each node's members as a mean ``(2 * sources - 1, sources)``, the root last, and its probability.
+    """
+    count = len(agreement)
+    members, mass = np.eye(2 * count - 1, count), np.zeros(2 * count - 1)
+    merges = linkage(np.maximum(1 - agreement, 0)[np.triu_indices(count, 1)], "average") if count > 1 else []
+    for node, (left, right, *_) in enumerate(merges, count):
+        members[node] = members[int(left)] + members[int(right)]
+    sizes, mass[-1] = members.sum(1), 1
+    for node, (left, right, distance, _) in reversed(list(enumerate(merges, count))):
+        apart = min(1 / (1 + np.exp(20 * (APART - distance))), 0.98) * states / (states + 16)
+        children = [int(left), int(right)]
+        mass[children] = mass[node] * apart * sizes[children] / sizes[node]
+        mass[node] *= 1 - apart
+    return members / sizes[:, None], (1 - EVENLY) * mass + EVENLY / len(mass)
+
+
+class Ranking(NamedTuple):
+    """What the trials say of the candidates. After the listed ones come the deployed policy and its challenger.
+
+    Attributes:
+        candidates: The policies.
+        posterior: Over their returns.
+        level: The advantage that those are measured from.
+        chances: That each listed candidate is tried next.
+    """
+
+    candidates: Policies
+    posterior: ReturnsPosterior
+    level: float
+    chances: Array
+
+
+LISTED, DEPLOYED, CHALLENGER = slice(-2), -2, -1
+
+
+class Selector:
+    """One run's candidates, the one on trial and the one deployed.
+
+    Args:
+        blendable: Whether each source has Q-values.
+        settings: Of the method.
+        rng: Behind its draws.
+        promised: As in `Context`.
+
+    Attributes:
+        members: Of each candidate: first the sources, then blends, and last the corrected ones.
+        acting: The policy on trial.
+        deployed: The policy that `predict` follows.
+        challenger: The latest snapshot. It is not `held` if there is none, or it has been deployed.
+        bar: The advantage that the policy on trial must keep up with.
+        unbeaten: The log probability, by returns alone, that each source earns the most of them.
+        shares: The probability that each corrected candidate is the best of those.
+        uncorrected: The chance that the next trial takes the sources as they are.
+        content: From 0 to 1, how nearly the best blend tried earns what the sources' values say.
+    """
+
+    _POLICIES = ("acting", "deployed", "challenger")
+    _CANDIDATES = ("agreement", "members", "kind", "log_prior")
+    _INFERRED = ("bar", "unbeaten", "shares", "uncorrected", "content")
+
+    def __init__(
+        self, blendable: Array, settings: FVTSettings, rng: np.random.Generator, *, promised: bool
+    ) -> None:
+        self.blendable, self.count, self.settings, self.rng = blendable, len(blendable), settings, rng
+        self.model = ReturnsModel(settings.drift, settings.memory)
+        self.regroup(np.eye(self.count + 1), 0)
+        self.acting = self.deployed = self.challenger = self._policies(
+            [self.log_prior[self.kind == AS_IT_IS].argmax()], 0, 1
+        )
+        self.record = Record(self.acting)
+        self.bar, self.unbeaten = 0.0 if promised else -HUGE, np.zeros(self.count)
+        self.shares = softmax(self.log_prior[self.kind == CORRECTED]) if blendable.any() else np.zeros(0)
+        self.uncorrected = self.content = 1.0
+
+    def regroup(self, agreement: Array, states: int) -> None:
+        """List the candidates, given the `agreement` between the sources and none over so many states."""
+        own, count = np.flatnonzero(self.blendable), self.count
+        self.agreement, self.members = agreement, np.eye(count, count + 1)
+        self.kind, self.log_prior = np.zeros(count, int), np.full(count, -np.log(count))
+        if not len(own):
+            return
+        means, mass = groups(agreement[np.ix_(own, own)], states)
+        nodes = np.zeros((len(means) + 1, count + 1))
+        nodes[:-1, own], nodes[-1, -1] = means, 1
+        log_mass = np.append(np.log(mass), LOG_NONE) + np.log(len(own) / count)
+        self.log_prior[own] = log_mass[: len(own)]
+        self.members = np.vstack([self.members, nodes[len(own) : -1], nodes])
+        self.kind = np.repeat([AS_IT_IS, CORRECTED], [len(self.members) - len(nodes), len(nodes)])
+        self.log_prior = np.concatenate([self.log_prior, log_mass[len(own) : -1], log_mass])
+
+    def _policies(self, rows: Array | list[np.intp], step: int, trained: int) -> Policies:
+        kind = self.kind[rows]
+        learned = np.where(kind > AS_IT_IS, max(trained, 1), 1)
+        return Policies(self.members[rows], kind, learned, kind < 0, np.full(len(kind), step))
+
+    @property
+    def corrected(self) -> Array:
+        """The members of each corrected candidate."""
+        return self.members[self.kind == CORRECTED]
+
+    def _components_of(self, policies: Policies) -> Array:
+        """Find the corrected candidate nearest to each policy. Groups change, so it may not be equal."""
+        return cdist(policies.members, self.corrected).argmin(1)
+
+    @property
+    def component(self) -> int:
+        """The corrected candidate that is on trial, or else the most probable one."""
+        return int(
+            self._components_of(self.acting)[0] if self.acting.kind[0] == CORRECTED else self.shares.argmax()
+        )
+
+    def credit(self, trial: Trial, context: Context) -> bool:
+        """Record a trial of the acting policy, and say whether it shows that the plant has changed."""
+        learning = (self.acting.kind > AS_IT_IS) & ~self.acting.held
+        trained = np.where(learning, context.trained, self.acting.trained)
+        policy = self.acting._replace(trained=trained, step=np.array([context.step]))
+        return self.record.add(policy, trial, context, self.deployed)
+
+    def evidence(self, context: Context) -> tuple[Evidence, Policies, float, float]:
+        """Gather the model's argument, its candidates, the advantage that it measures from, and the scale.
+
+        An untried policy is expected to earn what the sources' values say, where they say anything and the
+        best blend has not far exceeded it. Otherwise it is expected to earn a little more than that blend.
+        """
+        rows = np.arange(len(self.kind))
+        if len(rows) > self.count + MOST_BLENDS:
+            scores = self.log_prior + self.members @ context.td
+            scores += np.random.default_rng(context.step).gumbel(size=len(rows))
+            rows = np.append(rows[: self.count], self.count + np.argsort(-scores[self.count :])[:MOST_BLENDS])
+        present = self.deployed.joined(self.challenger)._replace(step=np.full(2, context.step))
+        candidates = self._policies(rows, context.step, context.trained).joined(present)
+        (advantage, level), scale = self.record.advantages(context), context.scale
+        if context.promised:
+            level, scale = max(level - scale, 0), max(scale, -level)
+        else:
+            level += SPREAD**2 * scale
+        fields = (
+            *candidates.joined(self.record.policies),
+            np.append(self.log_prior[rows], [-1e3, -1e3]),
+            candidates.members @ context.td,
+            advantage - level,
+            self.record.trials.weight,
+            self.record.luck(context),
+            self.agreement,
+            SPREAD * scale,
+        )
+        return (
+            Evidence._make(torch.from_numpy(np.asarray(x, float)).nan_to_num(0, HUGE, -HUGE) for x in fields),
+            candidates,
+            level,
+            scale,
+        )
+
+    def rank(self, context: Context) -> Ranking:
+        """Infer the candidates' returns, and keep what is read from them between trials.
+
+        Trying a policy that is still learning also teaches it, which its returns so far do not show. So it
+        gets a bonus where the sources fall far short of their own values, and is held back where they do not.
+        """
+        evidence, candidates, level, scale = self.evidence(context)
+        posterior, learning = infer_returns(self.model, evidence), candidates.kind > AS_IT_IS
+        shortfall = np.clip(-posterior.mean / scale, 0, 1) * context.promised
+        hope = self.settings.hope * scale * FAITH / (FAITH + self.record.practice)
+        tried = same(candidates, self.record.policies).any(1) & ~learning
+        self.content = max(1 - 2 * float(shortfall[tried if tried.any() else ~learning].min()), 0)
+        head_start = self.settings.head_start / (1 + self.record.total / (2 * FAITH))
+        hopeful = posterior._replace(
+            mean=posterior.mean + learning * (hope * shortfall**2 - (1 - self.content) * SPREAD * scale),
+            log_prior=posterior.log_prior * (1 + self.content) - learning * head_start * self.content,
+        )
+        chances = hopeful.best(LISTED, self.settings.greed)
+        self.unbeaten, self.uncorrected = (
+            posterior.log_unbeaten(slice(self.count)),
+            float(chances @ ~learning[LISTED]),
+        )
+        if len(corrected := np.flatnonzero(candidates.kind[LISTED] == CORRECTED)):
+            # Changing the sources beneath a correction sets it back, so that choice is made without greed.
+            shares, components = hopeful.best(corrected), self._components_of(candidates.take(corrected))
+            chances[corrected] = chances[corrected].sum() * shares
+            self.shares = np.bincount(components, shares, len(self.corrected))
+        return Ranking(candidates, posterior, level, chances)
+
+    def advance(self, ending: Ending | None, context: Context, *, draw: bool) -> bool:
+        """Choose the next policy to try. Say whether the deployed policy changed.
+
+        Args:
+            ending: None if there is only other news, such as a log.
+            context: What the trials are read by.
+            draw: Otherwise the most probable candidate is next.
+        """
+        candidates, posterior, level, chances = ranking = self.rank(context)
+        changed, learning = self._deploy(ranking), candidates.kind[LISTED] > AS_IT_IS
+        likelier = learning == (self.uncorrected < 0.5)
+        chosen = int(self.rng.choice(len(chances), p=chances) if draw else (chances * likelier).argmax())
+        # Where nothing better is known, the policy is held to what it is expected to earn itself.
+        own, others = posterior.mean[chosen], np.delete(posterior.mean[LISTED], chosen).max(initial=-HUGE)
+        if context.promised or len(self.record):
+            self.bar = level + (others if others > own else own - context.scale)
+        self.acting = self._held_or_learning(chosen, ranking, ending if draw else None)
+        return changed
+
+    def _held_or_learning(self, chosen: int, ranking: Ranking, ending: Ending | None) -> Policies:
+        """Try a snapshot in a learning candidate's place, until it is known whether it should be deployed.
+
+        One may have been deployed on a few lucky trials, so it goes on getting some, ever fewer.
+        """
+        policy, mean = ranking.candidates.take([chosen]), ranking.posterior.mean
+        if policy.kind[0] == AS_IT_IS or ending is None:
+            return policy
+        trials = same(self.deployed.joined(self.challenger), self.record.policies).sum(1)
+        if self.challenger.held[0] and mean[CHALLENGER] > mean[DEPLOYED] and trials[1] < 2 * SNAPSHOT_TRIALS:
+            return self.challenger
+        if self.deployed.held[0] and self.rng.random() < min(SNAPSHOT_TRIALS / (1 + trials[0]), 1) ** 2 / 2:
+            return self.deployed
+        # A snapshot is taken only straight after a success, and where it stands a fair chance.
+        succeeded = self.acting.kind[0] > AS_IT_IS and not (self.acting.held[0] or ending.failed)
+        if succeeded and ranking.posterior.leads()[chosen, DEPLOYED] > 0.5:
+            self.challenger = policy._replace(held=np.array([True]))
+            return self.challenger
+        return policy
+
+    def _deploy(self, ranking: Ranking) -> bool:
+        """Deploy any policy that has stopped changing, has been tried, and is credibly better.
+
+        TD errors count only against a deployed policy that has no trials, as after a change of the plant.
+        """
+        candidates, leads, td = (
+            ranking.candidates,
+            ranking.posterior.leads()[:, DEPLOYED],
+            ranking.posterior.td,
+        )
+        fixed = ((candidates.kind == AS_IT_IS) | candidates.held) & ~same(candidates, self.deployed)[:, 0]
+        tried = same(candidates, self.record.policies) @ self.record.trials.weight >= 0.5
+        log_odds = log_ndtr(leads) - log_ndtr(-leads) + (td - td[DEPLOYED]) * ~tried[DEPLOYED]
+        if len(credible := np.flatnonzero(fixed & tried & (log_odds > logit(self.settings.credibility)))):
+            self.deployed = candidates.take([credible[log_odds[credible].argmax()]])
+            if self.deployed.held[0]:
+                self.challenger = self._policies([np.intp(0)], 0, 1)
+        return bool(len(credible))
+
+    def favourite(self, context: Context) -> Policies:
+        """Return the blend that TD errors credibly prefer to the deployed policy, or else that policy."""
+        td = np.where(self.kind == AS_IT_IS, self.members @ context.td, -np.inf)
+        credible = td - self.deployed.members[0] @ context.td > logit(self.settings.credibility)
+        best = np.where(credible, self.log_prior + td, -np.inf).argmax()
+        return self._policies([best], context.step, 1) if credible.any() else self.deployed
+
+    def snapshot(self, context: Context) -> Policies:
+        """Describe the corrected policy as it stands."""
+        row = np.flatnonzero(self.kind == CORRECTED)[self.component]
+        return self._policies([row], context.step, context.trained)._replace(held=np.array([True]))
+
+    def state_dict(self) -> State:
+        """Return the candidates, the trials and what was last inferred from them."""
+        arrays = {name: np.asarray(getattr(self, name)) for name in self._CANDIDATES + self._INFERRED}
+        policies = {name: list(getattr(self, name)) for name in self._POLICIES}
+        return arrays | policies | {"record": self.record.state_dict(), "rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        vars(self).update({name: state[name][()] for name in self._CANDIDATES + self._INFERRED})
+        vars(self).update({name: Policies(*state[name]) for name in self._POLICIES})
+        self.record.load_state_dict(state["record"])
+        self.rng.bit_generator.state = state["rng"]
