@@ -116,7 +116,7 @@ class Record:
             moved = (latest - earlier.mean()) / max(CHANGED * earlier.std(), SPREAD * context.scale)
             changed = bool((moved > 1).all() or (moved < -1).all())
         if changed:
-            rows = rows[own[-CHANGED] :]
+            rows = rows[own[1 - CHANGED] :]  # The first of them may straddle the change.
         elif len(rows) > MOST_TRIALS:
             learned = (self.policies.kind > AS_IT_IS) & ~same(self.policies, kept)[:, 0]
             crowd = np.where(learned, learned.sum(), same(self.policies, self.policies).sum(1))

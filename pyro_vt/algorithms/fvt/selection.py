@@ -70,7 +70,7 @@ def groups(agreement: Array, states: int) -> tuple[Array, Array]:
 
 
 class Ranking(NamedTuple):
-    """What the trials say of the candidates. After the listed ones come the deployed policy and its challenger.
+    """What the trials say of the candidates. The last two are the deployed policy and its challenger.
 
     Attributes:
         candidates: The policies.
@@ -197,7 +197,7 @@ class Selector:
             self.record.trials.weight,
             self.record.luck(context),
             self.agreement,
-            SPREAD * scale,
+            max(SPREAD * scale, SPREAD * np.std(np.append(advantage, level))),
         )
         return (
             Evidence._make(torch.from_numpy(np.asarray(x, float)).nan_to_num(0, HUGE, -HUGE) for x in fields),
