@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_vt.algorithms.fvt.advice import Advice
 from pyro_vt.algorithms.fvt.returns import SPREAD, Context, Policies
 from pyro_vt.algorithms.fvt.selection import Selector
 from pyro_vt.algorithms.fvt.values import ValueBelief
@@ -34,11 +35,15 @@ class Deployment:
         challenger = self.challengers[run] if self.selectors[run].deployed.held[0] else None
         self.policies[run] = challenger or self._blend(run)
 
-    def on_trial(self, run: int) -> Source:
-        """Return the snapshot that a run is trying."""
+    def trial_values(self, run: int, advice: Advice) -> Tensor:
+        """Give the values ``(actions,)`` of the snapshot that a run is trying, from the sources' advice."""
         selector = self.selectors[run]
         deployed = selector.deployed.held[0] and selector.deployed.trained[0] == selector.acting.trained[0]
-        return (None if deployed else self.challengers[run]) or self.policies[run]
+        snapshot = ((None if deployed else self.challengers[run]) or self.policies[run]).q_network
+        assert isinstance(snapshot.q, CorrectedQ)
+        assert advice.learned is not None
+        inputs = snapshot.q.inputs(*(x[run, None].cpu() for x in (advice.inputs, *advice.learned)))
+        return snapshot.q.combine(snapshot.weights, *inputs)[0]
 
     def snapshot(self, run: int, policy: Policies, weights: Any, **parts: Any) -> Source:
         """Copy a run's Q-function to the CPU, with these weights and any stored `parts`."""

@@ -116,8 +116,9 @@ class CorrectedBasis(Basis):
             length=weights.new_ones(runs, 1, 1),
             network=MLP(Features(kept + 2 * pairs), (NETWORK_UNITS,), spaces.actions + 1),
         )
-        self.hidden = self.q.hidden
+        self.hidden = torch.inference_mode()(self.q.hidden)
 
+    @torch.inference_mode()
     def inputs(self, obs: Array, advice: Advice, trust: Array) -> tuple[Inputs, None]:
         assert advice.learned is not None
         return self.q.inputs(advice.inputs, *advice.learned), None

@@ -165,6 +165,7 @@ class FVTLearner(QLearner):
             )
         return seen
 
+    @torch.inference_mode()
     def _scores(self, seen: Seen) -> Array:
         """Give the outputs ``(runs, width)`` of the policies on trial. The last are kept, like `_look`'s."""
         if self._scored is not None and self._scored[0] is seen:
@@ -177,9 +178,7 @@ class FVTLearner(QLearner):
             values = self.belief.q.combine(self._weights, *seen.inputs)[:, 0].cpu().numpy()
             scores = np.where(self._learning[:, None], values, scores)
         for run in np.flatnonzero(self._acting.held).tolist():
-            scores[run] = self.deployment.on_trial(run).actor.outputs(seen.obs[run, None], self.setup.spaces)[
-                0
-            ]
+            scores[run] = self.deployment.trial_values(run, seen.advice).numpy()
         self._scored = seen, scores
         return scores
 

@@ -74,7 +74,7 @@ class NaturalGradient(PyroOptim):
         self.guide, self.afresh = guide, False
         self.targets = guide.loc.new_zeros(len(guide.loc), 0)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         sites, self.guide.scored, self.guide.loc.grad = self.guide.scored, None, None
         if sites is None or (regression := regression_in(sites)) is None:

@@ -64,11 +64,11 @@ class TDErrors:
 
     def add(self, reward: Array, implied: Array, terminated: Array) -> None:
         """Count transitions ``(runs, n)``. However many come at once, they count alike."""
-        count, real = reward.shape[1], np.broadcast_to(reward[..., None].astype(float), implied.shape)
-        ends = np.broadcast_to(terminated[..., None], implied.shape)
-        moments = np.array([np.ones(implied.shape), ends, real, implied, real**2, implied**2, real * implied])
-        self.sums *= TD_MEMORY / (TD_MEMORY + count)
-        self.sums += moments.sum(2) * (TD_MEMORY / (TD_MEMORY + count))
+        kept, moments = TD_MEMORY / (TD_MEMORY + reward.shape[1]), np.ones((7, *implied.shape))
+        moments[1], moments[2], moments[3] = terminated[..., None], reward[..., None], implied
+        moments[4:] = moments[[2, 3, 2]] * moments[[2, 3, 3]]
+        self.sums += moments.sum(2)
+        self.sums *= kept
         self.terminates |= terminated.any(1)
         np.minimum(self.rewards[:, 0], reward.min(1), out=self.rewards[:, 0])
         np.maximum(self.rewards[:, 1], reward.max(1), out=self.rewards[:, 1])

@@ -172,7 +172,9 @@ class ValueBelief:
     def update(self, batch: Segment) -> None:
         """Take one `SVI.step`."""
         self.inference.optim.loss_scale = self.model.lam / len(self.window)
-        with torch.set_grad_enabled(not self.conjugate):  # The closed form needs no gradient.
+        # The closed form needs no gradient. A user's code may keep what it makes, unlike ours.
+        ours = self.conjugate and self.settings.model is None
+        with torch.inference_mode() if ours else torch.set_grad_enabled(not self.conjugate):
             self.inference.step(batch)
         self._optimal = None
 

@@ -30,16 +30,13 @@ class Window:
         self._next_shape = example[-1].shape[2:]
         self._widths = [*(x[0, 0].numel() for x in example), self._next_shape[-1], len(_SCALARS)]
         self._rows = example[0].new_zeros(len(example[0]), 0, sum(self._widths))
-        self._goes_on = example[0].new_zeros(len(example[0]))
+        self._goes_on = np.zeros(len(example[0]), bool)
         self.slots: list[int] = []
         self.logged: list[bool] = []
         self._cursor, self._masked = 0, False
 
     def __len__(self) -> int:
         return len(self.slots)
-
-    def _column(self, name: str) -> Tensor:
-        return self._rows[..., _SCALARS.index(name) - len(_SCALARS)]
 
     def add(
         self, steps: Steps, inputs: list[Tensor], head: Array, option: Array, slots: Array, *, logged: bool
@@ -57,18 +54,18 @@ class Window:
         start, (runs, count) = len(self), head.shape
         self.reserve(start + count)
         goes_on, known = ~(steps.terminated | steps.truncated), option >= 0
-        following = np.zeros((2, runs, count))
-        following[..., :-1] = (goes_on[:, :-1] & known[:, 1:], option[:, 1:].clip(0))
-        numbers = np.array([head, steps.reward, steps.duration, ~steps.terminated, *following], np.float32)
-        allowed = np.ones((runs, count, self._widths[-2]), np.float32)
+        # The row before the first learns what followed it, along with the rest.
+        following = np.zeros((runs, count + 1, 2), np.float32)
+        following[:, :-1, 0] = np.hstack([self._goes_on[:, None], goes_on[:, :-1]]) & known
+        following[:, :-1, 1] = np.maximum(option, 0)
+        rest = np.ones((runs, count, self._widths[-2] + len(_SCALARS)), np.float32)
+        rest[..., -len(_SCALARS) : -2] = np.stack([head, steps.reward, steps.duration, ~steps.terminated], -1)
         if steps.next_allowed is not None:
-            allowed[:], self._masked = steps.next_allowed, True
-        rest = self._rows.new_tensor(np.concatenate([allowed, numbers.transpose(1, 2, 0)], -1))
-        self._rows[:, start : start + count] = torch.cat([*(x.flatten(2) for x in inputs), rest], -1)
-        first = self._rows.new_tensor(np.array([known[:, 0], option[:, 0].clip(0), goes_on[:, -1]]))
-        if start:
-            self._rows[:, start - 1, -2:] = torch.stack([self._goes_on * first[0], first[1]], -1)
-        self._goes_on = first[2]
+            rest[..., : -len(_SCALARS)], self._masked = steps.next_allowed, True
+        added, links = (torch.as_tensor(x, device=self._rows.device) for x in (rest, following))
+        self._rows[:, start : start + count] = torch.cat([*(x.flatten(2) for x in inputs), added], -1)
+        self._rows[:, max(start - 1, 0) : start + count, -2:] = links[:, int(not start) :]
+        self._goes_on = goes_on[:, -1].copy()
         self.slots += slots.tolist()
         self.logged += [logged] * count
 
@@ -79,8 +76,7 @@ class Window:
 
     def unlink(self, run: int | slice) -> None:
         """Keep the last transition from being joined to the next."""
-        self._goes_on = self._goes_on.clone()
-        self._goes_on[run] = 0
+        self._goes_on[run] = False
 
     def forget(self, kept: int) -> Array | None:
         """Drop all but the logs' rows and the latest `kept` others. Return the rows left, if any went."""
@@ -142,5 +138,5 @@ class Window:
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
         self.slots, self.logged = state["slots"].tolist(), state["logged"].tolist()
-        self._rows, self._goes_on = (self._rows.new_tensor(state[name]) for name in ("rows", "goes_on"))
+        self._rows, self._goes_on = self._rows.new_tensor(state["rows"]), state["goes_on"].copy()
         self._cursor, self._masked = state["sweep"]
