@@ -17,7 +17,7 @@ UNLIKE = 0.25
 """The disagreement between two blends at which the rest of their correlation falls to 1 / e."""
 INHERITED, SPECIFIC = 0.4, 0.25
 """For a learned policy: the share of its blend's effect that it keeps, and of its gain tied to the blend."""
-HELD = 0.5
+FROZEN = 0.5
 """The variance of a snapshot's return about that of the policy that it was taken from."""
 LOG_NOISE, SCALE_PRIOR = -0.5, 1.0
 """The log noise's prior mean less the log amplitude's, and the prior standard deviation of each."""
@@ -30,9 +30,9 @@ class Evidence(NamedTuple):
         members: The share of each source in the blend that a policy follows, and last the share of none.
         kind: 0 for the blend as it is. Any other number names a way of improving on it, by learning.
         trained: The transitions that such a policy has learned from, and otherwise 1.
-        held: 1 for a snapshot, which has stopped learning.
+        frozen: 1 for a snapshot, which has stopped learning.
         step: When it acts.
-        log_prior: For each candidate, that it is the best one.
+        log_prior: For each candidate, that it is the best one. Minus infinity keeps it out of that contest.
         td: The log likelihood of the TD errors if it is.
         advantage: What each trial earned beyond what an untried policy is expected to.
         weight: The share of a whole episode that it stands for.
@@ -44,7 +44,7 @@ class Evidence(NamedTuple):
     members: Tensor
     kind: Tensor
     trained: Tensor
-    held: Tensor
+    frozen: Tensor
     step: Tensor
     log_prior: Tensor
     td: Tensor
@@ -75,18 +75,20 @@ class ReturnsModel:
         kernel = self.kernel(evidence)
         kernel[count:, count:] += evidence.luck @ evidence.luck.T
         prior = dist.MultivariateNormal(torch.zeros_like(kernel[0]), kernel, validate_args=False)
-        returns = amplitude * pyro.sample("effects", prior)
-        trials = dist.Normal(returns[count:], noise * evidence.weight.rsqrt(), validate_args=False)
+        returns = amplitude.unsqueeze(-1) * pyro.sample("effects", prior)
+        spread = noise.unsqueeze(-1) * evidence.weight.rsqrt()
+        trials = dist.Normal(returns[..., count:], spread, validate_args=False)
         pyro.sample("trials", trials.to_event(1), obs=evidence.advantage)
 
         best = pyro.sample("best", dist.Categorical(logits=evidence.log_prior, validate_args=False))
         pyro.factor("td", evidence.td[best])
-        pyro.factor("is_best", (returns[best] == returns[:count].max()).to(returns).log())
+        highest = torch.where(evidence.log_prior.isfinite(), returns[..., :count], -torch.inf).argmax(-1)
+        pyro.factor("is_best", (best == highest).to(returns).log())
         return returns
 
     def kernel(self, evidence: Evidence) -> Tensor:
         """Give the prior covariance of the policies' returns, in squared amplitudes."""
-        members, kind, trained, held, step = evidence[:5]
+        members, kind, trained, frozen, step = evidence[:5]
         # Sources that cancel out still resemble themselves.
         products = torch.addmm(members, members, evidence.agreement, beta=1e-3) @ members.T
         lengths = products.diagonal().sqrt()
@@ -98,6 +100,6 @@ class ReturnsModel:
         # What learning adds changes as the experience behind it multiplies.
         persistence = (-(trained.log() - trained.log()[:, None]).abs()).exp()
         gain = (1 - SPECIFIC + SPECIFIC * alike) * persistence * (kind == kind[:, None]) * learns
-        snapshot = HELD * held.outer(held) * (trained == trained[:, None])
+        snapshot = FROZEN * frozen.outer(frozen) * (trained == trained[:, None])
         lasting = 1 - self.drift + self.drift * ((step - step[:, None]).abs() / -self.memory).exp()
         return (blend + gain + snapshot) * lasting + torch.full_like(kind, 1e-6).diag()

@@ -73,6 +73,11 @@ class Agent(BaseAgent):
         leading = packed.shape[:-1]
         if actions is not None:
             count = np.size(actions) // max(math.prod(leading + codec.shape), 1)
+            if not count or np.size(actions) != count * math.prod(leading + codec.shape):
+                raise ValueError(
+                    f"Observations along {leading} need one action each, or as many each, "
+                    f"but the actions have shape {np.shape(actions)}."
+                )
             several = count != 1 or np.ndim(actions) > len(leading) + len(codec.space.shape or ())
             compared = (count,) * several
             actions = codec.pack(actions, leading + compared).reshape(1, -1, count, *codec.shape)
@@ -203,7 +208,7 @@ class Agent(BaseAgent):
         return self.posterior.inference.optim
 
     def sample_batch(self) -> Any:
-        """Draw transitions from the replay, as each update does."""
+        """Draw the next update's transitions from the replay. Later updates go on from there."""
         return self.posterior.sample_batch()
 
     @property

@@ -192,7 +192,8 @@ class BaseAgent:
         """Learn from one transition. A faulty one is refused and changes nothing.
 
         Args:
-            obs: Where the step began. If the last step ended elsewhere, a new episode starts here.
+            obs: Where the step began. If the last step ended elsewhere, nothing joins the two, but
+                controllers and the trial carry on: only `terminated` or `truncated` ends those.
             action: The action really applied, which need not be the one that `act` chose.
             reward: What it paid.
             next_obs: Where the step ended.

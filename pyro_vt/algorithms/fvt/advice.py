@@ -70,7 +70,8 @@ class Advisers:
         self.memories = Memories(setup.sources, setup.spaces)
         first = setup.sources[0]
         self.greedy, self.valued = (np.array(list(map(test, first))) for test in (is_greedy, has_values))
-        self.promising = any(is_greedy(x) and (x.gamma or first.gamma) in (None, setup.gamma) for x in first)
+        gammas = [first.gamma if x.gamma is None else x.gamma for x in first if is_greedy(x)]
+        self.promising = None in gammas or setup.gamma in gammas
         self._others = np.flatnonzero(~self.greedy).tolist()
         self.critics = [position for position in self._others if first[position].critic or first[position].q]
         self.ensemble, self.weights = None, torch.zeros(0, device=setup.device)

@@ -32,13 +32,13 @@ class Deployment:
 
     def renew(self, run: int) -> None:
         """Follow a run's selector, which has deployed a blend or its challenger."""
-        challenger = self.challengers[run] if self.selectors[run].deployed.held[0] else None
+        challenger = self.challengers[run] if self.selectors[run].deployed.frozen[0] else None
         self.policies[run] = challenger or self._blend(run)
 
     def trial_values(self, run: int, advice: Advice) -> Tensor:
         """Give the values ``(actions,)`` of the snapshot that a run is trying, from the sources' advice."""
         selector = self.selectors[run]
-        deployed = selector.deployed.held[0] and selector.deployed.trained[0] == selector.acting.trained[0]
+        deployed = selector.deployed.frozen[0] and selector.deployed.trained[0] == selector.acting.trained[0]
         snapshot = ((None if deployed else self.challengers[run]) or self.policies[run]).q_network
         assert isinstance(snapshot.q, CorrectedQ)
         assert advice.learned is not None
@@ -95,7 +95,7 @@ class Deployment:
         return self.belief.tensor(np.pad(trusts, [(0, 0), (0, self.belief.q.size - trusts.shape[1])]))[None]
 
     def _parts(self, source: Source | None, policy: Policies) -> State:
-        if source is None or not policy.held[0]:
+        if source is None or not policy.frozen[0]:
             return {}
         return {name: getattr(source.q, name) for name in self.belief.basis.fitted} | {
             "weights": source.weights

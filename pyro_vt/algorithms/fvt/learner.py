@@ -110,9 +110,11 @@ class FVTLearner(QLearner):
         self._acting = self.selectors[0].acting.joined(*(x.acting for x in self.selectors[1:]))
         self._bar = np.array([x.bar for x in self.selectors])
         self._unbeaten = np.array([x.unbeaten for x in self.selectors])
-        self._learning = (self._acting.kind == CORRECTED) & ~self._acting.held
+        self._learning = (self._acting.kind == CORRECTED) & ~self._acting.frozen
         self._weights: Tensor | None = None
         self._scored: tuple[Seen, Array] | None = None
+        if self._seen is not None and self._seen.options is not None:
+            self._seen = None  # Its options were those of the sources that were trusted then.
 
     def _fit(self) -> tuple[Units, Array]:
         """Read the sources' units, and the log likelihood of their TD errors."""
@@ -177,7 +179,7 @@ class FVTLearner(QLearner):
                 self._weights = self.belief.mean() + self.deviations
             values = self.belief.q.combine(self._weights, *seen.inputs)[:, 0].cpu().numpy()
             scores = np.where(self._learning[:, None], values, scores)
-        for run in np.flatnonzero(self._acting.held).tolist():
+        for run in np.flatnonzero(self._acting.frozen).tolist():
             scores[run] = self.deployment.trial_values(run, seen.advice).numpy()
         self._scored = seen, scores
         return scores
@@ -244,7 +246,9 @@ class FVTLearner(QLearner):
             if selector.advance(ending, context, draw=draw and fresh):
                 self.deployment.renew(run)
             self.trials.measure_by(run, context.weights, context.offset, context.scale)
-            challenged += [run] * bool(selector.challenger is not challenger and selector.challenger.held[0])
+            challenged += [run] * bool(
+                selector.challenger is not challenger and selector.challenger.frozen[0]
+            )
         self._follow()
         for run in challenged:
             snapshot = self.deployment.snapshot(run, self.selectors[run].challenger, self.belief.mean()[run])

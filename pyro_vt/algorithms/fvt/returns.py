@@ -36,7 +36,7 @@ class Policies(NamedTuple):
     members: Array
     kind: Array
     trained: Array
-    held: Array
+    frozen: Array
     step: Array
 
     def take(self, rows: Any) -> "Policies":
@@ -51,7 +51,7 @@ class Policies(NamedTuple):
 def same(first: Policies, second: Policies) -> Array:
     """Say which of two sets of policies are one and the same, ``(first, second)``."""
     alike = cdist(first.members, second.members) < 1e-6
-    for name in ("kind", "trained", "held"):
+    for name in ("kind", "trained", "frozen"):
         alike &= getattr(first, name)[:, None] == getattr(second, name)
     return alike
 

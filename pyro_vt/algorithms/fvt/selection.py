@@ -101,7 +101,7 @@ class Selector:
         members: Of each candidate: first the sources, then blends, and last the corrected ones.
         acting: The policy on trial.
         deployed: The policy that `predict` follows.
-        challenger: The latest snapshot. It is not `held` if there is none, or it has been deployed.
+        challenger: The latest snapshot. It is not `frozen` if there is none, or it has been deployed.
         bar: The advantage that the policy on trial must keep up with.
         unbeaten: The log probability, by returns alone, that each source earns the most of them.
         shares: The probability that each corrected candidate is the best of those.
@@ -166,7 +166,7 @@ class Selector:
 
     def credit(self, trial: Trial, context: Context) -> bool:
         """Record a trial of the acting policy, and say whether it shows that the plant has changed."""
-        learning = (self.acting.kind > AS_IT_IS) & ~self.acting.held
+        learning = (self.acting.kind > AS_IT_IS) & ~self.acting.frozen
         trained = np.where(learning, context.trained, self.acting.trained)
         policy = self.acting._replace(trained=trained, step=np.array([context.step]))
         return self.record.add(policy, trial, context, self.deployed)
@@ -191,7 +191,7 @@ class Selector:
             level += SPREAD**2 * scale
         fields = (
             *candidates.joined(self.record.policies),
-            np.append(self.log_prior[rows], [-1e3, -1e3]),
+            np.append(self.log_prior[rows], [0, 0]),
             candidates.members @ context.td,
             advantage - level,
             self.record.trials.weight,
@@ -199,12 +199,11 @@ class Selector:
             self.agreement,
             max(SPREAD * scale, SPREAD * np.std(np.append(advantage, level))),
         )
-        return (
-            Evidence._make(torch.from_numpy(np.asarray(x, float)).nan_to_num(0, HUGE, -HUGE) for x in fields),
-            candidates,
-            level,
-            scale,
+        evidence = Evidence._make(
+            torch.from_numpy(np.asarray(x, float)).nan_to_num(0, HUGE, -HUGE) for x in fields
         )
+        evidence.log_prior[DEPLOYED:] = -np.inf  # Those two may repeat listed ones.
+        return evidence, candidates, level, scale
 
     def rank(self, context: Context) -> Ranking:
         """Infer the candidates' returns, and keep what is read from them between trials.
@@ -251,10 +250,10 @@ class Selector:
         own, others = posterior.mean[chosen], np.delete(posterior.mean[LISTED], chosen).max(initial=-HUGE)
         if context.promised or len(self.record):
             self.bar = level + (others if others > own else own - context.scale)
-        self.acting = self._held_or_learning(chosen, ranking, ending if draw else None)
+        self.acting = self._frozen_or_learning(chosen, ranking, ending if draw else None)
         return changed
 
-    def _held_or_learning(self, chosen: int, ranking: Ranking, ending: Ending | None) -> Policies:
+    def _frozen_or_learning(self, chosen: int, ranking: Ranking, ending: Ending | None) -> Policies:
         """Try a snapshot in a learning candidate's place, until it is known whether it should be deployed.
 
         One may have been deployed on a few lucky trials, so it goes on getting some, ever fewer.
@@ -263,14 +262,18 @@ class Selector:
         if policy.kind[0] == AS_IT_IS or ending is None:
             return policy
         trials = same(self.deployed.joined(self.challenger), self.record.policies).sum(1)
-        if self.challenger.held[0] and mean[CHALLENGER] > mean[DEPLOYED] and trials[1] < 2 * SNAPSHOT_TRIALS:
+        if (
+            self.challenger.frozen[0]
+            and mean[CHALLENGER] > mean[DEPLOYED]
+            and trials[1] < 2 * SNAPSHOT_TRIALS
+        ):
             return self.challenger
-        if self.deployed.held[0] and self.rng.random() < min(SNAPSHOT_TRIALS / (1 + trials[0]), 1) ** 2 / 2:
+        if self.deployed.frozen[0] and self.rng.random() < min(SNAPSHOT_TRIALS / (1 + trials[0]), 1) ** 2 / 2:
             return self.deployed
         # A snapshot is taken only straight after a success, and where it stands a fair chance.
-        succeeded = self.acting.kind[0] > AS_IT_IS and not (self.acting.held[0] or ending.failed)
+        succeeded = self.acting.kind[0] > AS_IT_IS and not (self.acting.frozen[0] or ending.failed)
         if succeeded and ranking.posterior.leads()[chosen, DEPLOYED] > 0.5:
-            self.challenger = policy._replace(held=np.array([True]))
+            self.challenger = policy._replace(frozen=np.array([True]))
             return self.challenger
         return policy
 
@@ -284,12 +287,12 @@ class Selector:
             ranking.posterior.leads()[:, DEPLOYED],
             ranking.posterior.td,
         )
-        fixed = ((candidates.kind == AS_IT_IS) | candidates.held) & ~same(candidates, self.deployed)[:, 0]
+        fixed = ((candidates.kind == AS_IT_IS) | candidates.frozen) & ~same(candidates, self.deployed)[:, 0]
         tried = same(candidates, self.record.policies) @ self.record.trials.weight >= 0.5
         log_odds = log_ndtr(leads) - log_ndtr(-leads) + (td - td[DEPLOYED]) * ~tried[DEPLOYED]
         if len(credible := np.flatnonzero(fixed & tried & (log_odds > logit(self.settings.credibility)))):
             self.deployed = candidates.take([credible[log_odds[credible].argmax()]])
-            if self.deployed.held[0]:
+            if self.deployed.frozen[0]:
                 self.challenger = self._policies([np.intp(0)], 0, 1)
         return bool(len(credible))
 
@@ -303,7 +306,7 @@ class Selector:
     def snapshot(self, context: Context) -> Policies:
         """Describe the corrected policy as it stands."""
         row = np.flatnonzero(self.kind == CORRECTED)[self.component]
-        return self._policies([row], context.step, context.trained)._replace(held=np.array([True]))
+        return self._policies([row], context.step, context.trained)._replace(frozen=np.array([True]))
 
     def state_dict(self) -> State:
         """Return the candidates, the trials and what was last inferred from them."""

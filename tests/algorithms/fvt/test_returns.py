@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import pyro
 import pytest
 import torch
 from pyro import poutine
@@ -49,6 +50,34 @@ def test_the_closed_form_agrees_with_importance_sampling_of_the_model(toys):
     )
     best = np.bincount(returns[:, :3].argmax(1), weights, 3) / sum(weights)
     np.testing.assert_allclose([agent.trust()[name] for name in "012"], best, atol=0.1)
+
+
+def test_the_model_itself_gives_untried_rules_equal_chances(toys):
+    model = rules_on(toys.Levers([0.0, 1.0])).returns_model
+
+    with torch.random.fork_rng(), pyro.plate("draws", 2_000):
+        torch.manual_seed(0)
+        nodes = poutine.trace(model).get_trace().nodes
+
+    accepted = nodes["best"]["value"][nodes["is_best"]["fn"].log_factor == 0]
+    assert accepted.double().mean().item() == pytest.approx(0.5, abs=0.05)
+
+
+def test_an_agent_with_many_rules_goes_on_exactly_after_a_trial(tmp_path):
+    env = gym.make("Pendulum-v1").unwrapped
+    rules = {str(k): lambda obs, k=k: [(k - 6) * obs[2] / 4] for k in range(12)}
+    agent = vt.Agent(env, vt.Sources.from_policies(rules, env), gamma=0.9, seed=0, fourier_pairs=2)
+    agent.learn(50)
+    agent.save(tmp_path / "agent")
+    loaded, obs = vt.Agent.load(tmp_path / "agent", policies=rules), env._get_obs()
+
+    for _ in range(8):
+        next_obs, reward, *_ = env.step(action := agent.act(obs))
+        for each in (agent, loaded):
+            each.observe(obs, action, reward, next_obs)
+        obs = next_obs
+
+    np.testing.assert_array_equal(loaded.q_values(obs), agent.q_values(obs))
 
 
 def test_rules_are_told_apart_by_their_returns_alone(toys):
