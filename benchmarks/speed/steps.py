@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from entrants import DOMAINS, DQN, Task, builtin, call, loop, ours, sb3, stock_pyro, synthetic
+from entrants import DOMAINS, DQN, builtin, call, loop, ours, sb3, stock_pyro, synthetic
 from timing import Entrant, Figure, Work, cells, heading, race, row, started
 
 import pyro_vt as vt
-from pyro_vt.core.learner import Steps
 from pyro_vt.experiments.measures import mean_and_margin, scores
 
 EARLY = 1_000
@@ -109,23 +108,6 @@ def fvt() -> None:
         figures = race({"one run": one, "20 runs": many, "rival": sb3(task)})
         for text in ("one run", "20 runs"):
             row(f"{name}, {text}", figures[text], figures["rival"])
-    heading("The same over one whole cycle of rebuilding, with the window full")
-    for name in ("rooms", "maze"):
-        task = builtin(name)
-        late = {runs: Entrant(partial(_after, task, runs, 8_192), runs, total=1_025) for runs in (1, 20)}
-        figures = race({"one run": late[1], "20 runs": late[20], "rival": sb3(task)})
-        for text in ("one run", "20 runs"):
-            row(f"{name}, {text}", figures[text], figures["rival"])
-
-
-def _after(task: Task, runs: int, logged: int) -> Work:
-    """Build ``fvt`` as it is late in its life: with a full window, and teaching its network."""
-    aged = loop(task, "fvt", runs)
-    gathering, rows = loop(task, "nt", updates=0), []
-    gathering.run(logged, rows.append)
-    aged.learner.fit(Steps(*map(np.concatenate, zip(*(row[:-1] for row in rows), strict=True))))
-    aged.learner.lived = logged
-    return aged.run
 
 
 def _to_the_ceiling(method: str) -> tuple[int | None, Figure]:

@@ -109,14 +109,21 @@ def test_a_rule_without_values_is_named():
 
 
 @pytest.mark.parametrize(("count", "actions"), [(500, 10), (2, 1_000)])
-def test_many_sources_or_actions_need_no_huge_array(count, actions):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "1-mgvt", "guide": "diagonal", "draws": 1, "batch_size": 1},
+        {"method": "fvt", "hidden_features": 8, "fourier_pairs": 2},
+    ],
+)
+def test_many_sources_or_actions_need_no_huge_array(count, actions, settings):
     spaces, q = (
         vt.Spaces(gym.spaces.Box(-1, 1, (1,)), gym.spaces.Discrete(actions)),
         MLP(Features(1), (16,), actions),
     )
     weights = torch.randn(count, q.size, generator=torch.Generator().manual_seed(0))
     sources = vt.Sources([Source(f"s{i}", q, w, origin="one") for i, w in enumerate(weights)], spaces, 0.9)
-    agent = vt.Agent(spaces, sources, method="1-mgvt", guide="diagonal", draws=1, batch_size=1, seed=0)
+    agent = vt.Agent(spaces, sources, seed=0, **settings)
     for obs in np.linspace(-1, 1, 100):
         agent.observe([obs], 0, 0.0, [obs])
 
