@@ -125,10 +125,10 @@ def trust(kind: str, seeds: int) -> None:
     print(f"{kind}: trust {interval(found)}; at least 0.9 in {np.sum(np.array(found) >= 0.9)} of {seeds}")
 
 
-def deployment(name: str, seeds: int, first: int = 0) -> None:
+def deployment(name: str, seeds: int) -> None:
     """A fall is measured from the best return so far, as a share of the way to an episode that fails."""
     family, falls, last = vt.Family.builtin(name), [], []
-    for run in range(first, first + seeds):
+    for run in range(seeds):
         task = family.target(Seed(0, run))
         agent = vt.Agent(family.make(task), family.draw_sources(Seed(0, run), task), seed=run)
         judge, returns, deployed = family.make(task), [], None

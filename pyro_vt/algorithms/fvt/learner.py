@@ -37,6 +37,8 @@ LOG_SWEEPS, LOG_BATCH = 60, 4_096
 """Passes over a log, and the rows in each update. A log of over two such batches gets fewer passes."""
 UNTRIED = 10
 """Horizons' worth of transitions that it takes to deploy a policy without a trial."""
+NOISES = 1.5
+"""The return scale is at least this many times the noise in a trial's advantage."""
 NEGLIGIBLE = 0.2
 """A mean squared TD error well below this many squared action gaps is as good as none."""
 
@@ -72,7 +74,8 @@ class FVTLearner(QLearner):
         super().__init__(setup, settings)
         count = len(sources_of(setup, 0))
         self.advisers = Advisers(setup)
-        self.memories, self.errors = self.advisers.memories, TDErrors(setup.runs, count)
+        self.memories = self.advisers.memories
+        self.errors = TDErrors(setup.runs, count, promising=self.advisers.promising)
         per_time = settings.criterion == "average"
         self.trials = Trials(setup.runs, count, setup.gamma, per_time=per_time, patience=settings.patience)
         self.selectors = [
@@ -137,12 +140,12 @@ class FVTLearner(QLearner):
         """Say how some runs' trials are to be read, as things stand."""
         (units, fit), horizon = self._fit(), self.trials.horizon
         weights, offset = reference_of(units, fit, self.advisers.valued, self.setup.gamma)
-        scale, gap = (
-            np.minimum(horizon, self.errors.episode_length()) * self.errors.reward_size(),
-            self.belief.model.gap.cpu().numpy(),
-        )
+        length, gap = np.minimum(horizon, self.errors.episode_length()), self.belief.model.gap.cpu().numpy()
+        scale = length * self.errors.reward_size()
         if promised := self.advisers.promising:
-            scale = np.clip(self.belief.size, gap, gap * horizon / 2)
+            # A shortfall means little unless it stands out from what TD errors add up to in a trial anyway.
+            noise = np.sqrt(length * units.error[:, self.advisers.valued].min(1))
+            scale = np.maximum(np.clip(self.belief.size, gap, gap * horizon / 2), NOISES * noise)
         td = self._td(fit)
         counts, promised = (self.replay.lived, self.replay.total), promised and not self.trials.per_time
         return {

@@ -246,10 +246,23 @@ class Selector:
         changed, learning = self._deploy(ranking), candidates.kind[LISTED] > AS_IT_IS
         likelier = learning == (self.uncorrected < 0.5)
         chosen = int(self.rng.choice(len(chances), p=chances) if draw else (chances * likelier).argmax())
+        last = self.acting.kind[0] == CORRECTED and ending is not None and not ending.failed
+        if last and learning[chosen]:  # A correction that earns the sources' values keeps its sources.
+            rows = np.flatnonzero(learning)
+            kept = int(rows[cdist(self.acting.members, candidates.members[rows]).argmin()])
+            chosen = kept if posterior.mean[kept] > -SPREAD * context.scale else chosen
         # Where nothing better is known, the policy is held to what it is expected to earn itself.
         own, others = posterior.mean[chosen], np.delete(posterior.mean[LISTED], chosen).max(initial=-HUGE)
         if context.promised or len(self.record):
             self.bar = level + (others if others > own else own - context.scale)
+        whole = same(candidates.take([chosen]), self.record.policies)[0] & (self.record.trials.weight == 1)
+        if (
+            context.promised
+            and whole.any()
+            and same(candidates.take([chosen]), self.deployed)[0, 0]
+            and self.content > 0
+        ):
+            self.bar = -HUGE  # Having earned its values, it is more likely in a hard episode than failing.
         self.acting = self._frozen_or_learning(chosen, ranking, ending if draw else None)
         return changed
 
@@ -273,7 +286,7 @@ class Selector:
         # A snapshot is taken only straight after a success, and where it stands a fair chance.
         succeeded = self.acting.kind[0] > AS_IT_IS and not (self.acting.frozen[0] or ending.failed)
         if succeeded and ranking.posterior.leads()[chosen, DEPLOYED] > 0.5:
-            self.challenger = policy._replace(frozen=np.array([True]))
+            self.challenger = policy._replace(members=self.acting.members, frozen=np.array([True]))
             return self.challenger
         return policy
 

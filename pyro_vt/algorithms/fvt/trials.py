@@ -20,6 +20,8 @@ SHORTEST, LONGEST, LONGEST_EPISODE = 0.4, 2.5, 10
 """In horizons: when a trial may be stopped for falling behind, and when it ends if episodes do not, or do."""
 BEHIND = 1.5
 """Standard deviations by which it must then trail what another candidate is expected to earn."""
+DISASTER = 4.0
+"""A trial that is this many return scales behind need not have lasted that long."""
 CUT = 0.25
 """The variance that each cut into an episode adds to a trial, as a share of a whole episode's."""
 VALUE_ERROR = 0.35
@@ -57,7 +59,9 @@ class TDErrors:
     Their difference is the TD error. Whoever chose the actions, it says which source describes the target.
     """
 
-    def __init__(self, runs: int, sources: int) -> None:
+    def __init__(self, runs: int, sources: int, *, promising: bool) -> None:
+        # Converted values no longer say what return to expect, so those that did need far more cause.
+        self.clearly = CLEARLY ** (1 + promising)
         self.sums = np.zeros((7, runs, sources))
         self.rewards = np.tile([np.inf, -np.inf], (runs, 1))  # The least and the greatest.
         self.terminates = np.zeros(runs, bool)
@@ -127,7 +131,7 @@ class TDErrors:
         borrowed = [np.take_along_axis(x, best, 1) + 0 * x for x in (scale, shift)]
         options = np.array([[np.ones_like(scale), np.zeros_like(shift)], borrowed, [scale, shift]])
         errors = np.array([error(*option) for option in options])
-        errors[1:] = np.where(self.confidence > 0.2, CLEARLY * errors[1:], np.inf)
+        errors[1:] = np.where(self.confidence > 0.2, self.clearly * errors[1:], np.inf)
         chosen = np.nan_to_num(errors, nan=np.inf).argmin(0)
         scale, shift = np.choose(chosen, options)
         return Units(scale, shift, np.nan_to_num(np.choose(chosen, errors), nan=1e300))
@@ -142,11 +146,11 @@ class TDErrors:
 
     def state_dict(self) -> State:
         """Return the moments."""
-        return dict(vars(self))
+        return {name: getattr(self, name) for name in ("sums", "rewards", "terminates")}
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
-        vars(self).update({name: state[name].copy() for name in vars(self)})
+        vars(self).update({name: state[name].copy() for name in self.state_dict()})
 
 
 def reference_of(units: Units, log_likelihood: Array, valued: Array, gamma: float) -> tuple[Array, Array]:
@@ -283,7 +287,8 @@ class Trials:
             (self.squares + guess + paced * self.scatter[runs, self.length] * self.share**2) / (1 + paced)
         )
         self.length += 1
-        judged = self.weights.any(1) & (self.scale > 0) & (self.length >= SHORTEST * self.horizon)
+        long_enough = (self.length >= SHORTEST * self.horizon) | (lead < -DISASTER * self.scale)
+        judged = self.weights.any(1) & (self.scale > 0) & long_enough
         return judged & (lead < -BEHIND * doubt)
 
     def _finished(self, run: int, over: bool, stalled: bool, learning: bool) -> Trial:
