@@ -5,7 +5,7 @@
     python benchmarks/beliefs.py deployment [FAMILY ...]
 
 The first two use tabular tasks, whose values are known by value iteration. Defaults were tuned on the kind
-``grid``, and ``garnet`` is reported.
+``grid``, and the prior's width also on seeds of ``garnet`` from 100 up.
 """
 
 import argparse

@@ -32,7 +32,7 @@ from pyro_vt.models.function_space import CORRECTION_SCALE
 
 PIECE = 512
 """Transitions whose inputs are computed at once."""
-SPREAD_DOUBT = 4.0
+SPREAD_DOUBT = 16.0
 """The weight of the sources' disagreement in the estimate of the spread, in fitted degrees of freedom."""
 FACTOR_LR = 2e-3
 """The step size on a Gaussian guide's covariance factor, a fifth of the largest that is stable."""
@@ -251,7 +251,8 @@ class ValueBelief:
                 (self.mean()[:, self.q.bases :] * self.q.length[:, 0]).double().square().sum(-1).cpu().numpy()
             )
             dof = (self.q.size - self.q.bases - guide.trace / guide.scale**2).clamp_min(0).cpu().numpy()
-        spread = np.sqrt((SPREAD_DOUBT * np.maximum(apart, gap**2) + square) / (SPREAD_DOUBT + dof))
+        # The target differs from one source by twice the variance that each has about their mean.
+        spread = np.sqrt((SPREAD_DOUBT * np.maximum(2 * apart, gap**2) + square) / (SPREAD_DOUBT + dof))
         self.model.gap.copy_(self.tensor(gap))
         self.model.spread.copy_(self.tensor(np.nan_to_num(spread).clip(1e-15, 1e15)))
         self.q.length = self.model.spread.view(-1, 1, 1) / CORRECTION_SCALE
