@@ -52,7 +52,8 @@ class Deployment:
         parts = {name: x for name, x in vars(q).items() if isinstance(x, Tensor)} | parts
         parts = {name: x if x is None else torch.as_tensor(x).cpu() for name, x in parts.items()}
         name = f"the correction after {policy.trained[0]:,} transitions"
-        return Source(name, replace(q, **parts), torch.as_tensor(weights).cpu().clone())
+        # A run whose weights overflowed is refused when it acts, and must not stop the others here.
+        return Source(name, replace(q, **parts), torch.as_tensor(weights).cpu().nan_to_num())
 
     def _blend(self, run: int) -> Source:
         chosen = [
