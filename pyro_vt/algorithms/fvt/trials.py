@@ -109,6 +109,7 @@ class TDErrors:
         ends, mean = self._means()[:2, :, 0]
         return mean / np.maximum(1 - gamma * (1 - ends), 1e-3)
 
+    @np.errstate(all="ignore")  # Rewards that never vary have no correlation.
     def units(self) -> Units:
         """Take each source's units as they are, or fit them, or borrow those of the source that fits best.
 
