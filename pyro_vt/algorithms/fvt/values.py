@@ -46,7 +46,6 @@ class ValueBelief:
     Attributes:
         conjugate: Whether updates have a closed form. Otherwise Adam follows the ELBO's gradient.
         size: The root mean square of the sources' state values, by run.
-        disagreement: Likewise, of their values about the mean of them.
     """
 
     @torch.no_grad()
