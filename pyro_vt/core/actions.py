@@ -179,6 +179,15 @@ class DiscreteCodec(_CategoricalCodec):
         super().__init__(space, space.n, ())
         self.start = int(space.start)
 
+    def pack(self, actions: Any, leading: tuple[int, ...] = ()) -> Array:
+        if (
+            not leading
+            and isinstance(actions, int | np.integer)
+            and 0 <= int(actions) - self.start < self.width
+        ):
+            return np.array(int(actions) - self.start)  # Ten times quicker than checking an array.
+        return super().pack(actions, leading)
+
     def unpack(self, packed: Array) -> Any:
         if not packed.ndim:
             if (position := int(packed)) == NO_ACTION:

@@ -64,7 +64,7 @@ class Steps(NamedTuple):
 
     def take(self, rows: Any) -> "Steps":
         """Select along the leading axis."""
-        return Steps._make(None if field is None else field[rows] for field in self)
+        return Steps._make([None if field is None else field[rows] for field in self])
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class BatchLearner(ABC):
     def reset(self, run: int) -> None:  # noqa: B027
         """Note that a run's episode was abandoned, and its environment is about to be reset."""
 
-    def context(self) -> AbstractContextManager[None]:
+    def context(self) -> AbstractContextManager[Any]:
         """Return the context in which to call this learner, such as Torch's default settings."""
         return nullcontext()
 
@@ -216,7 +216,7 @@ class Separately(BatchLearner):
     def interrupt(self, run: int) -> None:
         self.learners[run].interrupt(0)
 
-    def context(self) -> AbstractContextManager[None]:
+    def context(self) -> AbstractContextManager[Any]:
         return self.learners[0].context()
 
     def reset(self, run: int) -> None:

@@ -38,22 +38,25 @@ class Observations:
 
     def add(self, rows: Array) -> Array:
         """Keep rows from `as_bytes`, and return their numbers."""
-        kept = max(len(self.free) - len(rows), 0)
-        fresh = len(rows) - (len(self.free) - kept)
-        numbers = np.array([*self.free[kept:], *range(self._count, self._count + fresh)], int)
-        del self.free[kept:]
-        self._count += fresh
-        while (short := self._count - self._rows * (len(self._blocks) - 1) - len(self._blocks[-1])) > 0:
-            if len(last := self._blocks[-1]) == self._rows:
-                self._blocks.append(np.zeros((self._rows, self._width), np.uint8))
-            else:
-                self._blocks[-1] = _grown(last, min(max(len(last) + short, 2 * len(last)), self._rows))
+        if (fresh := len(rows) - len(self.free)) > 0:
+            self.free += range(self._count, self._count + fresh)
+            self._count += fresh
+            self._reserve()
+        numbers = np.array(self.free[len(self.free) - len(rows) :], int)
+        del self.free[len(self.free) - len(rows) :]
         if len(self._blocks) == 1:
             self._blocks[0][numbers] = rows
         else:
             for block, chosen in self._by_block(numbers):
                 block[numbers[chosen] % self._rows] = rows[chosen]
         return numbers
+
+    def _reserve(self) -> None:
+        while (short := self._count - self._rows * (len(self._blocks) - 1) - len(self._blocks[-1])) > 0:
+            if len(last := self._blocks[-1]) == self._rows:
+                self._blocks.append(np.zeros((self._rows, self._width), np.uint8))
+            else:
+                self._blocks[-1] = _grown(last, min(max(len(last) + short, 2 * len(last)), self._rows))
 
     def _by_block(self, numbers: Array) -> list[tuple[Array, Array]]:
         blocks = numbers // self._rows

@@ -2,8 +2,8 @@
 
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -57,38 +57,51 @@ class TorchStreams:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """Run Torch's operations on the calling thread, and put its setting back afterward."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+def _changed(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> Iterator[None]:
+    before = get()
+    put(value)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        put(before)
+
+
+def one_thread() -> AbstractContextManager[None]:
+    """Run Torch's operations on the calling thread, and put its setting back afterward."""
+    return _changed(torch.get_num_threads, torch.set_num_threads, 1)
+
+
+def torch_defaults(*, threaded: bool = True) -> AbstractContextManager[Any]:
+    """Suspend the caller's settings of Torch, and any of their Pyro handlers, which would change results."""
+    with _PROCESS:
+        overrides = list(_overrides(threaded))
+    return _under(overrides) if overrides else _PROCESS  # Every step comes here twice, and mostly needs none.
+
+
+def _overrides(threaded: bool) -> Iterator[AbstractContextManager[Any]]:
+    if not threaded and torch.get_num_threads() > 1:
+        yield one_thread()
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        yield torch.inference_mode(False)  # Which enables gradients too.
+    if torch.get_default_dtype() != torch.float32:
+        yield _changed(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
+    if torch._C._len_torch_function_stack() and torch.get_default_device().type != "cpu":
+        yield torch.device("cpu")
+    if torch._C._is_any_autocast_enabled():
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            yield torch.autocast(kind, enabled=False)
+    if torch.is_anomaly_enabled():
+        yield torch.autograd.set_detect_anomaly(False)
+    if _PYRO_STACK:
+        yield pyro.poutine.block()
+    if pyro.nn.module._MODULE_LOCAL_PARAMS:
+        yield pyro.settings.context(module_local_params=False)
 
 
 @contextmanager
-def torch_defaults(*, threaded: bool = True) -> Iterator[None]:
-    """Suspend the caller's settings of Torch, and any of their Pyro handlers, which would change results."""
-    with _PROCESS, ExitStack() as stack:
-        if not threaded and torch.get_num_threads() > 1:
-            stack.enter_context(one_thread())
-        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))  # Which enables gradients too.
-        if (dtype := torch.get_default_dtype()) != torch.float32:
-            stack.callback(torch.set_default_dtype, dtype)
-            torch.set_default_dtype(torch.float32)
-        if torch._C._len_torch_function_stack() and torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        if torch._C._is_any_autocast_enabled():
-            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        if torch.is_anomaly_enabled():
-            stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        if _PYRO_STACK:
-            stack.enter_context(pyro.poutine.block())
-        if pyro.nn.module._MODULE_LOCAL_PARAMS:
-            stack.enter_context(pyro.settings.context(module_local_params=False))
+def _under(overrides: Sequence[AbstractContextManager[Any]]) -> Iterator[None]:
+    first, *rest = overrides
+    with _PROCESS, first, _under(rest) if rest else _PROCESS:
         yield
 
 
@@ -110,7 +123,7 @@ class TorchLearner(BatchLearner):
         with torch_defaults():
             return super().build(setup, settings)
 
-    def context(self) -> AbstractContextManager[None]:
+    def context(self) -> AbstractContextManager[Any]:
         return torch_defaults(threaded=self.network_size >= WORTH_THREADS)
 
 

@@ -57,6 +57,7 @@ class Spaces:
         widths = np.where(categorical, high - low + 1, 1).astype(int)
         self._offsets = np.cumsum(widths) - widths
         self.size, self.inputs = len(widths), int(widths.sum())
+        self._few_numbers = self.size <= 32 and not self._whole.size and not self._bytes.size
         self.example = np.clip(0, low, high)
         self.low = np.repeat(np.where(categorical, 0, low), widths)
         self.high = np.repeat(np.where(categorical, 1, high), widths)
@@ -94,6 +95,8 @@ class Spaces:
         packed = self._pack(obs)
         if packed.ndim != 1:
             raise ValueError(f"Expected one observation from {self.observation_space}, got {len(packed)}.")
+        if self._few_numbers and math.hypot(*packed.tolist()) <= LARGEST:  # Quicker than NumPy on so few.
+            return packed
         return self.check(packed)
 
     def pack_many(self, obs: Any) -> Array:
@@ -233,16 +236,18 @@ def _pack(space: gym.Space[Any], obs: Any, name: str = "") -> Array:
     return values if len(shape) == 1 else values.reshape(*values.shape[:leading], math.prod(shape))
 
 
-def _unpack(space: gym.Space[Any], packed: Array) -> tuple[Any, Array]:
-    """Return the value at the front of `packed`, and the rest."""
-    if space.shape is None:
+def _unpack(space: gym.Space[Any], packed: Array, start: int = 0) -> tuple[Any, int]:
+    """Return the value that begins at entry `start` of `packed`, and where the next one begins."""
+    if (shape := space.shape) is None:
         values = {}
         for key, part in parts_of(space).items():
-            values[key], packed = _unpack(part, packed)
-        return tuple(values.values()) if isinstance(space, gs.Tuple) else values, packed
-    size = math.prod(space.shape)
-    value = packed[..., :size].astype(space.dtype).reshape(packed.shape[:-1] + space.shape)
-    return int(value) if isinstance(space, gs.Discrete) and not value.ndim else value, packed[..., size:]
+            values[key], start = _unpack(part, packed, start)
+        return tuple(values.values()) if isinstance(space, gs.Tuple) else values, start
+    stop = start + math.prod(shape)
+    value = packed[..., start:stop].astype(space.dtype)
+    if len(shape) != 1:
+        value = value.reshape(packed.shape[:-1] + shape)
+    return int(value) if not value.ndim and isinstance(space, gs.Discrete) else value, stop
 
 
 def layout(description: Any) -> Any:
