@@ -141,13 +141,13 @@ class Journal:
     def __init__(self, path: Path, spaces: Spaces) -> None:
         codec = spaces.action_codec
         self._obs_type = np.dtype("u1" if spaces.pixels.all() else "<f8")
-        self._action_type, self._unlimited = codec.example.dtype, codec.unlimited
+        self._unlimited = codec.unlimited.tobytes()
         stored = np.dtype(
             [
                 *((name, "<i8") for name in ("run", "step", "episode")),
                 *((name, "<f8") for name in ("reward", "duration")),
                 *((name, "?") for name in ("terminated", "truncated", "limited", "next_limited")),
-                ("action", self._action_type, codec.shape),
+                ("action", codec.example.dtype, codec.shape),
                 *((name, self._obs_type, (spaces.size,)) for name in ("obs", "next_obs")),
                 *(
                     (name, codec.unlimited.dtype, codec.unlimited.shape)
@@ -167,26 +167,27 @@ class Journal:
             rows = (path.stat().st_size - len(self.HEADER)) // stored.itemsize
             file.truncate(len(self.HEADER) + rows * stored.itemsize)
         self._held = np.memmap(path, stored, "r", len(self.HEADER), (rows,)) if rows else np.zeros(0, stored)
-        self._file = path.open("ab")
+        self._file = path.open("ab", buffering=0)
 
     def append(
-        self, place: tuple[int, int, int], obs: Any, allowed: Array | None, action: Array, outcome: Outcome
+        self, place: tuple[int, int, int], obs: Any, allowed: Array | None, action: Any, outcome: Outcome
     ) -> None:
         """Add a transition. Its `place` is the numbers of its run, its step and its episode."""
         reward, next_obs, terminated, truncated, duration, next_allowed = outcome
         flags = terminated, truncated, allowed is not None, next_allowed is not None
-        data = b"".join(  # Several times quicker than filling a NumPy record.
+        row = b"".join(  # Several times quicker than filling a NumPy record.
             (
                 struct.pack("<3q2d4?", *place, reward, duration, *flags),
-                np.asarray(action, self._action_type).tobytes(),
-                np.asarray(obs, self._obs_type).tobytes(),
-                np.asarray(next_obs, self._obs_type).tobytes(),
-                (self._unlimited if allowed is None else allowed).tobytes(),
-                (self._unlimited if next_allowed is None else next_allowed).tobytes(),
+                action,
+                obs.astype(self._obs_type, copy=False).tobytes(),
+                next_obs.astype(self._obs_type, copy=False).tobytes(),
+                self._unlimited if allowed is None else allowed.tobytes(),
+                self._unlimited if next_allowed is None else next_allowed.tobytes(),
             )
         )
-        self._file.write(data + zlib.crc32(data).to_bytes(4, "little"))
-        self._file.flush()
+        row += zlib.crc32(row).to_bytes(4, "little")
+        while row:  # A write may take only a part.
+            row = row[self._file.write(row) :]
 
     def after(self, run: int, step: int) -> deque[np.void]:
         """Return the transitions of a run that followed a step, as the file had them when it was opened."""
@@ -219,10 +220,10 @@ class Journaled(Isolated):
 
     def step(self, obs: Array, allowed: Array | None, actions: Array) -> Steps:
         self._steps += 1
-        if self._recorded:  # A learner that is not repeatable may have chosen otherwise this time.
-            actions = actions.copy()
-            for run, rows in self._recorded.items():
-                actions[run] = rows[0]["action"] if rows else actions[run]
+        actions = np.array(actions, self.spaces.action_codec.example.dtype, order="C")  # As they are written.
+        for run, rows in self._recorded.items():
+            if rows:  # A learner that is not repeatable may have chosen otherwise this time.
+                actions[run] = rows[0]["action"]
         return super().step(obs, allowed, actions)
 
     def _step(self, run: int, action: Array) -> Outcome:
