@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import os
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -18,6 +20,9 @@ _CODE = "$code"
 
 MOST_LEAVES = 1_024
 """The numbers of one attribute that count toward an environment's task and position."""
+
+DAY = 86_400
+"""Seconds for which a time in an attribute is taken for the environment's start, and not its task."""
 
 LEAST_OVERLAP = 32
 """Rows by which a log must repeat the middle of earlier experience to be taken for it, and not for chance."""
@@ -97,10 +102,30 @@ def _leaves(value: Any, text: bool, depth: int = 4) -> Iterator[Any]:
         yield from _leaves([getattr(value, x.name, None) for x in dataclasses.fields(value)], text, depth)
 
 
-def _digests(values: Mapping[str, Any], text: Any = ()) -> dict[str, int]:
-    """Digest each value that holds any numbers. Strings count in the values whose names are in `text`."""
+def _contents(values: Mapping[str, Any], text: Any = ()) -> dict[str, list[Any]]:
+    """List the numbers of each value that holds any. Strings count in those whose names are in `text`."""
     found = {key: list(islice(_leaves(x, key.strip("_") in text), MOST_LEAVES)) for key, x in values.items()}
-    return {key: zlib.crc32(repr(leaves).encode()) for key, leaves in found.items() if leaves}
+    return {key: leaves for key, leaves in found.items() if leaves}
+
+
+def _digests(contents: Mapping[str, list[Any]]) -> dict[str, int]:
+    return {key: zlib.crc32(repr(leaves).encode()) for key, leaves in contents.items()}
+
+
+def _undated(contents: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    """Give the values that hold this process's id or a recent reading of a clock, with those blanked."""
+    spans = [(time.time() - DAY, time.time() + 1)]
+    spans += [(0.9 * now, now) for now in (time.monotonic(), time.perf_counter())]
+    spans = [(low * unit, high * unit) for low, high in spans for unit in (1, 1e3, 1e9)]
+    pid = os.getpid()
+
+    def is_reading(leaf: Any) -> bool:
+        if isinstance(leaf, str) or (abs(leaf) < 1e9 and leaf == round(leaf, 4)):  # Clocks have more digits.
+            return leaf == pid
+        return any(low <= leaf <= high for low, high in spans)
+
+    blanked = {key: [None if is_reading(x) else x for x in leaves] for key, leaves in contents.items()}
+    return {key: leaves for key, leaves in blanked.items() if None in leaves}
 
 
 def position(env: gym.Env[Any, Any]) -> str:
@@ -109,23 +134,32 @@ def position(env: gym.Env[Any, Any]) -> str:
     One that was never seeded makes itself a generator here, so it matches only itself and its copies.
     """
     counts = [vars(layer).get(name) for layer in layers(env) for name in ("_elapsed_steps", "_has_reset")]
-    return digest([env.unwrapped.np_random.bit_generator.state, counts, _digests(vars(env.unwrapped))])
+    generator = env.unwrapped.np_random.bit_generator.state
+    return digest([generator, counts, _digests(_contents(vars(env.unwrapped)))])
 
 
 def task_of(env: gym.Env[Any, Any]) -> State:
     """Describe an environment's task by its name, its keywords, and digests of its attributes.
 
     Wrappers keep clocks and counters, and strings are often paths, so those count only where a
-    constructor has a parameter of the same name.
+    constructor has a parameter of the same name. An environment with a ``fingerprint`` has that
+    count in place of its own attributes. Under ``undated`` are digests that leave start times out.
     """
     keywords = {k: x for k, x in (env.spec.kwargs if env.spec else {}).items() if k != "render_mode"}
-    attributes = _digests({f"{key}=": x for key, x in keywords.items()}, [f"{key}=" for key in keywords])
+    contents = _contents({f"{key}=": x for key, x in keywords.items()}, [f"{key}=" for key in keywords])
     for layer in layers(env):
         parameters = inspect.signature(type(layer).__init__).parameters.keys() - {"render_mode"}
         own = {k: x for k, x in vars(layer).items() if layer is env.unwrapped or k.strip("_") in parameters}
-        attributes |= {f"{type(layer).__name__}.{k}": x for k, x in _digests(own, parameters).items()}
-    name = env.spec.id if env.spec else type(env.unwrapped).__name__
-    return {"name": name, "task": plain_keywords(env), "attributes": attributes}
+        own.pop("_np_random_seed", None)
+        if layer is env.unwrapped and hasattr(layer, "fingerprint"):
+            own, parameters = {"fingerprint": layer.fingerprint}, {"fingerprint"}
+        contents |= {f"{type(layer).__name__}.{k}": x for k, x in _contents(own, parameters).items()}
+    return {
+        "name": env.spec.id if env.spec else type(env.unwrapped).__name__,
+        "task": plain_keywords(env),
+        "attributes": _digests(contents),
+        "undated": _digests(_undated(contents)),
+    }
 
 
 def constant_part(task: State, env: gym.Env[Any, Any]) -> State:
@@ -135,13 +169,18 @@ def constant_part(task: State, env: gym.Env[Any, Any]) -> State:
 
 
 def task_difference(first: State | None, second: State | None) -> str | None:
-    """Name something in which two tasks differ, if both are known and they do."""
+    """Name something in which two tasks differ, if both are known and they do.
+
+    An attribute may differ by a start time or a process id, if that is what it held in both.
+    """
     if first is None or second is None:
         return None
     if first["name"] != second["name"] or digest(first["task"]) != digest(second["task"]):
         return "environment"
+    excused = dict(first["undated"].items() & second["undated"].items())
     differing = (key for key, x in first["attributes"].items() if second["attributes"].get(key, x) != x)
-    return next((f"environment ({key})" for key in differing), None)
+    hint = "if that is no part of the task, give the environment a fingerprint string"
+    return next((f"environment ({key}; {hint})" for key in differing if key not in excused), None)
 
 
 def checksums(steps: Steps) -> Array:

@@ -50,7 +50,7 @@ def _agent_from_1(state: State) -> None:
         del settings["groups"], settings["returns_evidence"]
         settings.update({} if settings.pop("as_they_are") else {"head_start": -10.0})
     if state["environment"] is not None:
-        state["environment"]["attributes"] = {}
+        state["environment"].update(attributes={}, undated={})
 
 
 def _loop_from_1(loop: State) -> None:

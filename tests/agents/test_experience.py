@@ -2,9 +2,11 @@
 
 import copy
 import itertools
+import os
 import pickle
 import shutil
 import threading
+import time
 import tracemalloc
 
 import gymnasium as gym
@@ -224,6 +226,47 @@ def test_another_tasks_checkpoint_is_refused(make, ours, theirs, tmp_path):
 
     assert path.read_bytes() == before
     assert new(make(theirs)).learn(0, checkpoint=path).steps == 3
+
+
+def with_attributes(**attributes):
+    env = Meter()
+    vars(env).update(attributes)
+    return env
+
+
+@pytest.mark.parametrize("clock", [time.time, time.time_ns, time.monotonic, time.perf_counter, os.getpid])
+def test_a_rerun_knows_its_checkpoint_whenever_its_environment_started(clock, tmp_path, monkeypatch):
+    def script(mass):
+        env = with_attributes(started=clock(), record={"since": clock(), "mass": mass})
+        return new(env).learn(3, checkpoint=tmp_path / "agent")
+
+    script(1.5)
+    taken, pid = Meter.taken, os.getpid()
+    monkeypatch.setattr(os, "getpid", lambda: pid + 1)
+    clock = getattr(os, clock.__name__, clock)
+
+    assert (script(1.5).steps, Meter.taken) == (3, taken)
+    with pytest.raises(ValueError, match=r"Meter\.record"):
+        script(2.5)
+
+
+def test_a_time_long_past_is_part_of_the_task(tmp_path):
+    new(with_attributes(season=time.time() - 1e7)).learn(3, checkpoint=tmp_path / "agent")
+
+    with pytest.raises(ValueError, match=r"Meter\.season"):
+        new(with_attributes(season=time.time())).learn(3, checkpoint=tmp_path / "agent")
+
+
+def test_a_fingerprint_stands_for_an_environments_attributes(tmp_path):
+    path = tmp_path / "agent"
+    new(with_attributes(port=40_123)).learn(3, checkpoint=path)
+    with pytest.raises(ValueError, match="give the environment a fingerprint"):
+        new(with_attributes(port=51_877)).learn(3, checkpoint=path)
+
+    for port in (51_877, 33_001):
+        assert new(with_attributes(port=port, fingerprint="kiln 1")).learn(0, checkpoint=path).steps == 3
+    with pytest.raises(ValueError, match=r"Meter\.fingerprint"):
+        new(with_attributes(port=33_001, fingerprint="kiln 2")).learn(3, checkpoint=path)
 
 
 def test_a_second_writer_replaces_more_experience_only_when_asked(tmp_path):
