@@ -14,6 +14,7 @@ from pyro_vt.algorithms.q_learner import QLearner, QValues
 from pyro_vt.analysis.belief import Belief, PosteriorLearner
 from pyro_vt.core import display
 from pyro_vt.core.agent import BaseAgent
+from pyro_vt.core.learner import DEFAULT_GAMMA
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import PathLike
@@ -56,7 +57,7 @@ class Agent(BaseAgent):
                 "Sources.load or Sources.from_sb3, and select with a list, as in sources[[0]]."
             )
         if gamma is None:
-            gamma = 0.99 if sources is None else sources.default_gamma
+            gamma = DEFAULT_GAMMA if sources is None else sources.default_gamma
         method = default_method(settings) if method is None else method
         super().__init__(env, sources, method=method, seed=seed, gamma=gamma, device=device, **settings)
 

@@ -24,7 +24,7 @@ from pyro_vt.core.identity import (
     without_code,
 )
 from pyro_vt.core.interrupts import Held, Turns
-from pyro_vt.core.learner import BatchLearner, Follower, Setup, Steps
+from pyro_vt.core.learner import DEFAULT_GAMMA, BatchLearner, Follower, Setup, Steps
 from pyro_vt.core.loop import LONGEST_EVALUATION, Loop, evaluate
 from pyro_vt.core.method import Method, Table
 from pyro_vt.core.monitor import Board, goes_on, reports
@@ -85,7 +85,7 @@ class BaseAgent:
         *,
         method: str | type,
         seed: int | None = None,
-        gamma: float = 0.99,
+        gamma: float = DEFAULT_GAMMA,
         device: str = "cpu",
         **settings: Any,
     ) -> None:

@@ -15,6 +15,9 @@ from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.core.storage import State
 
+DEFAULT_GAMMA = 0.99
+"""The discount where neither the user nor the sources give one."""
+
 Follower = Callable[[Array, Array | None, Array], Array]
 """Gives each run's action from its observation, what is allowed, and whether it begins an episode."""
 

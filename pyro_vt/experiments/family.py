@@ -17,7 +17,7 @@ from pydantic import Field
 
 from pyro_vt.core import families
 from pyro_vt.core.identity import without_code
-from pyro_vt.core.learner import Setup
+from pyro_vt.core.learner import DEFAULT_GAMMA, Setup
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings, import_object, known_keys, table
 from pyro_vt.core.spaces import Spaces
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 Task = dict[str, Any]
 Tasks = Mapping[str, Any] | list[Task] | Callable[[np.random.Generator], Task] | str
 
-USUAL_GAMMA = 0.99
 NO_PATH = "no import path: "
 """Marks code in a written configuration that only its own script can supply."""
 _FUNCTION = re.compile(r"(?:(?P<name>.+)=)?(?P<path>[^\W\d][\w.]*:[^\W\d][\w.]*)")
@@ -217,7 +216,7 @@ class Family:
     @property
     def discount(self) -> float:
         """The discount of an experiment's runs."""
-        return getattr(self.pool, "default_gamma", USUAL_GAMMA) if self.gamma is None else self.gamma
+        return getattr(self.pool, "default_gamma", DEFAULT_GAMMA) if self.gamma is None else self.gamma
 
     def draw_sources(self, seed: Seed, target: Task) -> "Sources | None":
         """Draw a run's sources."""

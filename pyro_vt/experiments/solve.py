@@ -11,11 +11,12 @@ from typing import Any
 from pydantic import Field
 
 from pyro_vt.algorithms.methods import METHODS
+from pyro_vt.core.learner import DEFAULT_GAMMA
 from pyro_vt.core.method import Method
 from pyro_vt.core.settings import Settings, known_keys
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.experiments.config import plain
-from pyro_vt.experiments.family import USUAL_GAMMA, Family, Task
+from pyro_vt.experiments.family import Family, Task
 from pyro_vt.experiments.workers import in_parallel
 from pyro_vt.sources.sets import Sources
 from pyro_vt.sources.training import train
@@ -73,7 +74,7 @@ class Training:
     @property
     def gamma(self) -> float:
         """The discount. It does not come from the family's sources, which these may replace."""
-        return USUAL_GAMMA if self.family.gamma is None else self.family.gamma
+        return DEFAULT_GAMMA if self.family.gamma is None else self.family.gamma
 
     def spaces(self) -> Spaces:
         """Build each environment once, and return their common spaces."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyro_vt.core import display, families
 from pyro_vt.core.identity import without_code
+from pyro_vt.core.learner import DEFAULT_GAMMA
 from pyro_vt.core.runtime import torch_defaults
 from pyro_vt.core.settings import import_object, require_known
 from pyro_vt.core.source import Function, Network, Policy, Source, chosen_names, common_architecture
@@ -237,7 +238,7 @@ class Sources:
     def default_gamma(self) -> float:
         """The discount for an agent on these: theirs, the largest if they differ, or else 0.99."""
         known = [gamma for gamma in (self.gamma, *(member.gamma for member in self)) if gamma is not None]
-        return max(known, default=0.99)
+        return max(known, default=DEFAULT_GAMMA)
 
     def __len__(self) -> int:
         return len(self._members)

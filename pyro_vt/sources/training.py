@@ -13,7 +13,7 @@ from pyro_vt.algorithms.methods import METHODS
 from pyro_vt.algorithms.td import TDLearner
 from pyro_vt.core.environments import time_limit
 from pyro_vt.core.identity import plain_keywords
-from pyro_vt.core.learner import Setup
+from pyro_vt.core.learner import DEFAULT_GAMMA, Setup
 from pyro_vt.core.loop import Loop, evaluate
 from pyro_vt.core.method import Method
 from pyro_vt.core.seeds import Seed
@@ -32,7 +32,7 @@ def train(
     *,
     method: str = "ddqn",
     seed: int = 0,
-    gamma: float = 0.99,
+    gamma: float = DEFAULT_GAMMA,
     names: Sequence[str] | None = None,
     tasks: Sequence[Mapping[str, Any]] | None = None,
     eval_envs: Sequence[gym.Env[Any, Any]] | None = None,
