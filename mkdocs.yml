@@ -25,7 +25,6 @@ nav:
       - Choosing a method: methods.md
       - "The default: fvt": fvt.md
       - Guides and priors: guides.md
-      - Rivals: rivals.md
       - The mathematics: mathematics.md
       - Theory, as code: theory.md
   - Results:
