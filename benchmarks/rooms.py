@@ -1,4 +1,4 @@
-"""Print the figures of docs/reproduction.md on chance discovery and on MAML in Rooms."""
+"""Print the figures of docs/reproduction.md on MAML in Rooms."""
 
 import time
 from functools import partial
@@ -9,27 +9,9 @@ import torch
 import pyro_vt as vt
 from pyro_vt.algorithms.maml import RolloutCollector
 from pyro_vt.algorithms.policy_gradient import Samples
-from pyro_vt.envs.rooms import Rooms, RoomsBatch
 from pyro_vt.experiments.measures import mean_and_margin
 
 HORIZON, GAMMA = 50, 0.99
-
-
-def discovery(targets: int = 1_000) -> None:
-    """Print the share of runs in which epsilon-greedy on a Q of zero meets the goal in 15,000 steps."""
-    rng = np.random.default_rng(0)
-    envs = [Rooms(rng.uniform(0.5, 9.5, 2)) for _ in range(targets)]
-    envs[0].reset(seed=0)
-    batch = RoomsBatch(envs)
-    for ties, explore_steps in (("at random", 7_500), ("to up", 7_500), ("to up", 10_500)):
-        searching = np.arange(targets)
-        for step in range(15_000):
-            if step % HORIZON == 0:
-                batch.reset()
-            epsilon = np.interp(step, (0, explore_steps), (1, 0.02)) if ties == "to up" else 1
-            actions = rng.integers(4, size=len(searching)) * (rng.random(len(searching)) < epsilon)
-            searching = searching[~batch.step(searching, actions)[2]]
-        print(f"Ties {ties}, exploring for {explore_steps:,}: {1 - len(searching) / targets:.1%}")
 
 
 def maml(meta_tasks: str, gradient_steps: int, iterations: int = 150, targets: int = 10) -> None:
@@ -56,7 +38,6 @@ def maml(meta_tasks: str, gradient_steps: int, iterations: int = 150, targets: i
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    discovery()
     maml("rooms", 4_000)
     maml("sources", 1_000)
     maml("rooms-shifted", 1_000)

@@ -54,6 +54,7 @@ class TDSettings(QSettings):
         epsilon_start: Probability of a random action at first.
         epsilon_end: The same after `explore_steps`.
         explore_steps: Steps over which it falls.
+        ties: Which of equally good actions to take while learning: a ``"random"`` one, or the ``"first"``.
     """
 
     start: Literal["scratch", "source"] = "scratch"
@@ -73,6 +74,7 @@ class TDSettings(QSettings):
     epsilon_start: float = Field(1.0, ge=0, le=1)
     epsilon_end: float = Field(0.02, ge=0, le=1)
     explore_steps: int = Field(3_000, ge=1)
+    ties: Literal["random", "first"] = "random"
 
 
 class TDLearner(QLearner):
@@ -146,12 +148,14 @@ class TDLearner(QLearner):
 
     def act(self, obs: Array, allowed: Array | None) -> Array:
         draws = self.exploration.uniform(1 + self.setup.spaces.actions)
-        values = np.where(draws[:, :1] < self.epsilon, 0, self.acting_values(obs))
+        exploring = draws[:, :1] < self.epsilon
+        values = np.where(exploring, 0, self.acting_values(obs))
         if allowed is not None:
             values = np.where(allowed, values, -np.inf)
-        # Exploring makes all actions tie, and ties are broken at random.
+        # Exploring makes all actions tie, and those ties are always broken at random.
+        priority = draws[:, 1:] if self.settings.ties == "random" else draws[:, 1:] * exploring
         most = values.max(-1, keepdims=True)
-        chosen = np.where(values == most, draws[:, 1:], -1).argmax(-1)
+        chosen = np.where(values == most, priority, -1).argmax(-1)
         return np.where(np.isfinite(most[:, 0]), chosen, NO_ACTION)
 
     def observe(self, steps: Steps) -> None:

@@ -51,6 +51,23 @@ def test_a_new_network_scales_bounded_inputs_unless_told_not_to(scale_inputs, ex
     assert features(torch.tensor([[0.0, 10.0]])).tolist() == expected
 
 
+@pytest.mark.parametrize(
+    ("ties", "epsilon", "shares"),
+    [("random", 0, [0, 0.5, 0.5]), ("first", 0, [0, 1, 0]), ("first", 0.5, [0, 0.75, 0.25])],
+)
+def test_ties_among_allowed_actions_follow_the_setting_and_exploration_stays_uniform(ties, epsilon, shares):
+    settings = {"hidden": [], "ties": ties, "epsilon_start": epsilon}  # A linear function starts at zero.
+    setup = Setup(SPACES, [Seed(0, run) for run in range(20)], [None] * 20, 0.9)
+    learner, allowed = (
+        Method.named("nt", METHODS).build(setup, settings),
+        np.tile([False, True, True], (20, 1)),
+    )
+
+    actions = np.concatenate([learner.act(np.ones((20, 2), np.float32), allowed) for _ in range(50)])
+
+    np.testing.assert_allclose(np.bincount(actions, minlength=3) / len(actions), shares, atol=0.05)
+
+
 def test_maml_never_acts_on_logits_that_overflow():
     agent = vt.Agent(SPACES, seed=0, **MAML)
     agent.learner.weights.mul_(1e30)
