@@ -1,6 +1,7 @@
 """Doing independent pieces of work on several cores, or on a Dask cluster, with one bar for all."""
 
 import os
+import pickle
 import signal
 import threading
 import time
@@ -85,8 +86,25 @@ def _client(scheduler: str) -> Any:
 
 def _on_cluster(calls: Sequence[Callable[[], Result]], scheduler: str) -> Generator[Result, None, None]:
     distributed = import_extra("distributed", "dask")
+
+    def load_and_call(pickled: bytes) -> Any:
+        """Unpickle within the task. A worker that fails to unpickle a task itself quits, and Dask waits.
+
+        Being local, this function travels as code, so the worker needs nothing of ours to receive it.
+        """
+        try:
+            call = pickle.loads(pickled)
+        except Exception as error:
+            raise ImportError(
+                f"A Dask worker cannot load the job ({type(error).__name__}: {error}). Every worker needs "
+                "pyro-vt, Torch and your own modules, in the same versions as here."
+            ) from error
+        return call()
+
     with _client(scheduler) as client:
-        futures = [client.submit(call, pure=False) for call in calls]
+        futures = [
+            client.submit(load_and_call, distributed.protocol.pickle.dumps(x), pure=False) for x in calls
+        ]
         for future in distributed.as_completed(futures, loop=client.loop):
             result = future.result()
             future.release()  # Or Dask would compute it again, should the worker that holds it die.

@@ -1,5 +1,7 @@
 import dataclasses
+import importlib
 import os
+from contextlib import contextmanager
 from functools import partial
 
 import gymnasium as gym
@@ -43,13 +45,31 @@ def test_ctrl_c_lets_local_workers_save_every_step(family, tmp_path):
         assert state["loop"]["history"]["steps"] == int((tmp_path / f"step-{run}").read_text())
 
 
-def test_a_dask_cluster_equals_one_worker_and_survives_a_kill(family, tmp_path):
+@contextmanager
+def dask_cluster(**options):
     from distributed import LocalCluster
 
-    loopback = {"host": "127.0.0.1", "dashboard_address": None}
+    loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
     scheduler = {"dashboard_address": "127.0.0.1:0"}  # It serves health checks even with no dashboard.
-    with LocalCluster(n_workers=2, threads_per_worker=1, scheduler_kwargs=scheduler, **loopback) as cluster:
-        assert_only_the_killed_chunk_ran_twice(family, tmp_path, scheduler=cluster.scheduler_address)
+    with LocalCluster(threads_per_worker=1, scheduler_kwargs=scheduler, **loopback, **options) as cluster:
+        yield cluster.scheduler_address
+
+
+def test_a_dask_cluster_equals_one_worker_and_survives_a_kill(family, tmp_path):
+    with dask_cluster(n_workers=2) as address:
+        assert_only_the_killed_chunk_ran_twice(family, tmp_path, scheduler=address)
+
+
+def test_a_dask_worker_that_lacks_a_module_is_an_error_and_serves_on():
+    class NeedsAModule:
+        def __reduce__(self):
+            return importlib.import_module, ("installed_only_here",)
+
+    with dask_cluster(n_workers=1, processes=False) as address:
+        with pytest.raises(ImportError, match=r"Dask worker cannot load.*installed_only_here"):
+            list(in_parallel(print, [(NeedsAModule(),)], None, address))
+
+        assert list(in_parallel(divmod, [(7, 2)], None, address)) == [(3, 1)]
 
 
 def test_jobs_run_on_one_thread_and_the_callers_count_returns():
