@@ -160,13 +160,17 @@ class Environments:
                 self.obs[run] = None
         self.restore_statistics()
 
-    def restore_statistics(self) -> None:
-        """Give the `statistics` to each normalising wrapper that has seen less, unless its own are frozen."""
+    def restore_statistics(self, *, always: bool = False) -> None:
+        """Give the `statistics` to each normalising wrapper that has seen less, unless its own are frozen.
+
+        Args:
+            always: Give them to every one, whatever it holds.
+        """
         for env, saved in zip(self.envs, self.statistics, strict=False):
             for (wrapper, name), own in zip(_normalisers(env), saved, strict=False):
                 moments = getattr(wrapper, name)
                 enough = own["moments"]["count"] if wrapper.update_running_mean else 1
-                if own["name"] == name and moments.count < enough:
+                if own["name"] == name and (always or moments.count < enough):
                     vars(moments).update(copy.deepcopy(own["moments"]))
                     vars(wrapper).update({k: np.copy(x) for k, x in own["sums"].items()})
 

@@ -298,6 +298,9 @@ class _Runs:
             setup, count = self.loop.learner.setup, self.plan.eval_episodes
             arguments = self.eval_envs, setup.spaces, setup.seeds, "evaluation"
             apart = Isolated(*arguments, idle=self.environments.idle, episodes=count)
+            self.environments.pause()
+            apart.statistics = self.environments.statistics
+            apart.restore_statistics(always=True)  # Or the policy would see other units than it learned in.
             episodes = evaluate(
                 self.loop.learner,
                 self.eval_envs,

@@ -93,12 +93,13 @@ def train(
     except TypeError as error:
         raise ValueError(f"The environments cannot be copied ({error}). Pass others as eval_envs.") from None
     horizon = time_limit(eval_envs[0]) or UNLIMITED_EVALUATION
+    loop = Loop(learner, method)
 
     def scores(episodes: int) -> Any:
-        returns = evaluate(learner, eval_envs, episodes, max_steps=horizon).discounted_return
-        return returns.to_numpy().reshape(len(envs), episodes)
+        statistics = loop.environments.statistics
+        found = evaluate(learner, eval_envs, episodes, max_steps=horizon, statistics=statistics)
+        return found.discounted_return.to_numpy().reshape(len(envs), episodes)
 
-    loop = Loop(learner, method)
     best, best_scores = learner.weights.detach().clone(), np.full(len(envs), -np.inf)
     for start, stop in pairwise(np.unique(np.linspace(0, steps, evaluations + 1).astype(int)).tolist()):
         if anneal:

@@ -4,6 +4,7 @@ import os
 import shutil
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,6 +65,33 @@ def test_evaluation_leaves_training_untouched(tmp_path):
     assert sorted(set(written.step)) == [0, 10, 20, 25]
     assert (written.groupby(["method", "run", "step"]).size() == 2).all()
     np.testing.assert_allclose(written[written.method == "Dice"].discounted_return, 0.9**2)
+
+
+def test_evaluation_normalises_observations_as_training_does():
+    first_seen = []
+
+    class Starts(Dice):
+        def act(self, obs):
+            return 6
+
+        def predict(self, obs):
+            first_seen.append(float(obs[0]))
+            return 5
+
+    family = vt.Family(lambda: gym.wrappers.NormalizeObservation(Corridor()), steps=6)
+    vt.run(family, Starts, runs=1, eval_every=6, eval_episodes=1)
+
+    places = np.array([0, 1, 2, 3, 0, 1, 2, 3, 0])  # Two episodes of training, and the evaluation's start.
+    assert first_seen[8] == pytest.approx(-places.mean() / places.std(), abs=1e-3)
+
+
+def test_sources_are_scored_on_observations_normalised_as_in_training():
+    env, scored = (gym.wrappers.NormalizeObservation(Corridor()) for _ in range(2))
+    scored.update_running_mean = False
+
+    vt.Sources.train(env, 20, eval_envs=[scored], evaluations=1, eval_episodes=1, hidden=[2])
+
+    assert scored.obs_rms.var == env.obs_rms.var != 1
 
 
 def test_a_callback_gets_named_metrics_and_stops_only_its_run(family):
