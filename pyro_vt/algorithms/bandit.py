@@ -106,6 +106,11 @@ class UpperConfidence:
             return int(self.arm[run])
         return int(np.where(tried, self.returns[run], -np.inf).argmax())
 
+    def trust(self) -> Array:
+        """Put all of each run's trust in its best source, shape ``(runs, sources)``."""
+        runs, sources = self.order.shape
+        return np.equal.outer([self.best(run) for run in range(runs)], np.arange(sources)).astype(float)
+
     def state_dict(self) -> State:
         """Return the trials."""
         return {name: getattr(self, name) for name in self.parts}
@@ -175,7 +180,7 @@ class BanditLearner(QLearner):
         return torch.stack([self.deployed(run).q_network(own) for run, own in enumerate(obs)])
 
     def trust(self) -> Array:
-        return _one_hot(self.rule)
+        return self.rule.trust()
 
     def metrics(self) -> dict[str, Array]:
         return {"source": self.rule.arm.astype(float)}
@@ -259,7 +264,7 @@ class FineTuningBandit(TDLearner):
         return sources[0].q(torch.stack(weights), obs)
 
     def trust(self) -> Array:
-        return _one_hot(self.rule)
+        return self.rule.trust()
 
     def metrics(self) -> dict[str, Array]:
         return super().metrics() | {"source": self.rule.arm.astype(float)}
@@ -267,12 +272,6 @@ class FineTuningBandit(TDLearner):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._follow_arm()
-
-
-def _one_hot(rule: UpperConfidence) -> Array:
-    """Put all of each run's trust in its best source."""
-    runs, sources = rule.order.shape
-    return np.equal.outer([rule.best(run) for run in range(runs)], np.arange(sources)).astype(float)
 
 
 def _order(setup: Setup, run: int) -> Array:

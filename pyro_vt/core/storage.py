@@ -30,6 +30,9 @@ PathLike = str | os.PathLike[str]
 SECONDS_BETWEEN = 30.0
 """How often a checkpoint is written, unless a number of steps is given."""
 
+INCONSISTENT = (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError, AssertionError)
+"""What using a file's contents raises, besides `ValueError`, where they are not what they should be."""
+
 _ARRAY = "$array"
 _READERS: dict[str | None, str] = {
     "pyro-vt sources": ", which Sources.load reads",
@@ -190,7 +193,7 @@ def reading(path: PathLike, kind: str) -> Iterator[None]:
         raise _unreadable(path, kind, cause) from None
     except ValueError as error:
         raise _unreadable(path, kind, str(error)) from None
-    except (LookupError, TypeError, AttributeError, RuntimeError, AssertionError, ArithmeticError) as error:
+    except INCONSISTENT as error:
         raise _unreadable(path, kind, f"its contents are inconsistent ({error!r:.200})") from error
 
 

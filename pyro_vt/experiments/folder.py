@@ -148,10 +148,8 @@ def stored_config(folder: Path) -> dict[str, Any]:
     config = read_toml(path)
     kinds = {"format_version": int, "runs": int, "steps": int, "family": dict, "methods": dict}
     if isinstance(config.get("format_version"), int):
-        try:
+        with reading(path, "configuration"):
             require_version(config["format_version"])
-        except ValueError as error:
-            raise ValueError(f"Cannot read {path}: {error}.") from None
     if not all(isinstance(config.get(key), kind) for key, kind in kinds.items()):
         raise ValueError(f"{path} was not written by an experiment, so {folder} is not one's output folder.")
     return config

@@ -1,6 +1,7 @@
 """Curves, scores and intervals from a table of episodes."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -53,9 +54,7 @@ def interquartile_means(scores: pd.DataFrame) -> pd.DataFrame:
     """Average the middle half of each column's runs: ``estimate, low, high`` by method."""
     from scipy import stats
 
-    def middle(values: Array, axis: int) -> Array:
-        return stats.trim_mean(values, 0.25, axis=axis)
-
+    middle = partial(stats.trim_mean, proportiontocut=0.25)
     rows = [_estimate(scores[method].dropna().to_numpy(), middle) for method in scores]
     return pd.DataFrame(rows, index=pd.Index(scores.columns, name="method"), columns=_COLUMNS)
 

@@ -43,7 +43,7 @@ def write_tables(results: Results, folder: Path) -> None:
         "steps": _rows(results.steps()),
     }
     if baselines := results.baselines:
-        summary["gains"] = {"over": baselines[0], "methods": _rows(results.gains())}
+        summary["gains"] = {"over": baselines[0], "methods": _rows(results.gains(baselines[0]))}
     with atomic(folder / "summary.json") as path:
         path.write_text(
             json.dumps(summary | {"runs": results.runs}, indent=1, default=plain), encoding="utf-8"

@@ -171,11 +171,10 @@ class Results:
             By method: the mean ``gain`` in score, its 95% ``margin``, the runs in which the method is
             ``ahead``, and the ``runs`` that both finished.
         """
-        if over is None and not self.baselines:
+        if over is None and (over := next(iter(self.baselines), None)) is None:
             raise ValueError(
                 "No method is a simple baseline. Run bandit too, or name a method to compare with."
             )
-        over = self.baselines[0] if over is None else over
         require_known(over, self.methods, "label")
         scores = self.scores(at)
         paired = scores.drop(columns=over).sub(scores[over], axis=0)
@@ -280,5 +279,7 @@ class Results:
 
 def _among(rows: pd.DataFrame, others: pd.DataFrame, *keys: str) -> Any:
     """Say which of the `rows` share their method and these `keys` with one of the `others`."""
+    if others.empty:
+        return np.zeros(len(rows), bool)
     own, theirs = (pd.MultiIndex.from_frame(table[["method", *keys]]) for table in (rows, others))
     return own.isin(theirs)

@@ -27,6 +27,7 @@ from gymnasium import spaces as gs
 from torch import Tensor
 
 from pyro_vt.core.spaces import Array, parts_of
+from pyro_vt.core.storage import INCONSISTENT
 
 LARGEST_MEMBER = 512 * 2**20
 """Bytes that one member may hold once expanded."""
@@ -35,9 +36,6 @@ LARGEST_EXPANSION, ALWAYS_ALLOWED = 100, 16 * 2**20
 """Beyond `ALWAYS_ALLOWED` bytes, a member may be at most this many times its compressed size."""
 
 MOST_INPUTS = 10_000_000
-
-INCONSISTENT = (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError, AssertionError)
-"""What using a file's contents raises, besides `ValueError`, where they are not what they should be."""
 
 ONE_STEP = 0.25
 """The largest change in an observation that is put down to a single step."""

@@ -10,12 +10,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map
 
 from pyro_vt.core.actions import BoxCodec
+from pyro_vt.core.settings import import_extra
 from pyro_vt.core.source import Function, Network, Source
 from pyro_vt.core.spaces import Spaces, entries, leaves
 from pyro_vt.core.storage import PathLike, atomic
 from pyro_vt.models import Layout
 from pyro_vt.sources.modules import layout_of, probes
-from pyro_vt.sources.onnx import onnx_package
 
 
 def export(source: Source, spaces: Spaces, path: PathLike | None, *, policy: bool) -> nn.Module:
@@ -142,7 +142,7 @@ def _annotation(layout: Layout) -> Any:
 
 def _write_onnx(module: nn.Module, example: Any, spaces: Spaces, path: PathLike) -> None:
     """Write a model with a batch axis. Its output is ``action``, and its inputs are named by their keys."""
-    onnx_package("onnxscript")
+    import_extra("onnxscript", "onnx")
     names = [name or "obs" for name, _ in leaves(spaces.observation_space)]
     batch = torch.export.Dim("batch")
     with atomic(path) as temporary, warnings.catch_warnings(action="ignore"):

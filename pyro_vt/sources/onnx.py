@@ -1,6 +1,5 @@
 """Sources from ONNX files, run by onnxruntime."""
 
-import importlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,17 +9,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pyro_vt.core.settings import import_extra
 from pyro_vt.core.source import Source, named_files
 from pyro_vt.core.spaces import Array, Spaces, leaves
 from pyro_vt.core.storage import PathLike, State
-
-
-def onnx_package(name: str) -> Any:
-    """Import one of the packages of the optional extra."""
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"ONNX files need {error.name}: pip install 'pyro-vt[onnx]'.") from None
 
 
 def from_onnx(
@@ -42,8 +34,8 @@ def from_onnx(
         output: The output to act by. By default ``action`` or ``actions``, or else the first.
     """
     files, names = named_files(paths, names, ".onnx", "ONNX file", "torch.onnx.export")
-    spaces, onnx, sources = Spaces.of(env), onnx_package("onnx"), []
-    onnx_package("onnxruntime")
+    spaces, onnx, sources = Spaces.of(env), import_extra("onnx", "onnx"), []
+    import_extra("onnxruntime", "onnx")
     for file, name in zip(files, names, strict=True):
         try:
             model = onnx.load(file, format="protobuf")  # This takes in any weights kept in a file beside it.
@@ -102,7 +94,7 @@ class Onnx:
 
     @cached_property
     def _session(self) -> Any:
-        runtime = onnx_package("onnxruntime")
+        runtime = import_extra("onnxruntime", "onnx")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = 1  # Else every source keeps a spinning thread for each core.
         options.log_severity_level = 3

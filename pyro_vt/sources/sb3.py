@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pyro_vt.core.source import Network, Source, named_files
 from pyro_vt.core.spaces import Array, Spaces, entries
-from pyro_vt.core.storage import PathLike
+from pyro_vt.core.storage import INCONSISTENT, PathLike
 from pyro_vt.models import ACTIVATIONS, MLP, Bounded, ConvNet, Ensemble, Features, Image, Standardised
-from pyro_vt.sources.archives import INCONSISTENT, Archive, members, statistics_for
+from pyro_vt.sources.archives import Archive, members, statistics_for
 
 BY_HAND = (
     "Load it with Stable-Baselines3, and pass a DQN's model.q_net to Sources.from_modules, or "
