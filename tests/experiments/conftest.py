@@ -1,5 +1,6 @@
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -26,4 +27,5 @@ def faults():
 @pytest.fixture
 def quick_plots(monkeypatch):
     """Drawing takes longer than these experiments do."""
-    monkeypatch.setattr(vt.Results, "plot", lambda self, ax: ax.remove())
+    monkeypatch.setattr(vt.Results, "plot", lambda self, ax: None)
+    monkeypatch.setattr("pyro_vt.experiments.report.Figure", Mock())

@@ -49,7 +49,8 @@ def test_a_configuration_mixes_archives_onnx_files_and_functions(tmp_path):
 def test_functions_in_a_set_are_named_by_the_written_configuration(tmp_path):
     def study(policy, out):
         sources = vt.Sources.from_policies({"in": policy, "out": drain}, Tank())
-        return vt.run(vt.Family(Tank, sources=sources, gamma=0.8), runs=2, steps=25, out=tmp_path / out)
+        family = vt.Family(Tank, sources=sources, gamma=0.8)
+        return vt.run(family, "bandit", runs=2, steps=25, out=tmp_path / out)
 
     first = study(fill, "first")
     shutil.move(tmp_path / "first", tmp_path / "moved")

@@ -3,6 +3,7 @@ import importlib
 import os
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing import forkserver
 
 import gymnasium as gym
 import pytest
@@ -47,15 +48,21 @@ def test_ctrl_c_lets_local_workers_save_every_step(family, tmp_path):
 
 @contextmanager
 def dask_cluster(**options):
+    import dask
     from distributed import LocalCluster
 
     loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
     scheduler = {"dashboard_address": "127.0.0.1:0"}  # It serves health checks even with no dashboard.
-    with LocalCluster(threads_per_worker=1, scheduler_kwargs=scheduler, **loopback, **options) as cluster:
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
+        LocalCluster(threads_per_worker=1, scheduler_kwargs=scheduler, **loopback, **options) as cluster,
+    ):
         yield cluster.scheduler_address
 
 
 def test_a_dask_cluster_equals_one_worker_and_survives_a_kill(family, tmp_path):
+    forkserver.set_forkserver_preload(["distributed", "pyro_vt.experiments.job"])  # Torch loads only once.
+    forkserver.ensure_running()
     with dask_cluster(n_workers=2) as address:
         assert_only_the_killed_chunk_ran_twice(family, tmp_path, scheduler=address)
 
