@@ -1,6 +1,7 @@
 """A family of related tasks, and the solved ones among them."""
 
 import dataclasses
+import json
 import math
 import os
 import re
@@ -222,7 +223,8 @@ class Family:
         """Draw a run's sources."""
         if self.pool is None or self.sources_per_run is None:
             return self.pool
-        others = [source.name for source in self.pool if not target or source.task != target]
+        wanted = recorded(target)
+        others = [source.name for source in self.pool if not target or recorded(source.task) != wanted]
         if len(others) < self.sources_per_run:
             raise ValueError(
                 f"sources_per_run is {self.sources_per_run}, but there are only {len(others)} sources "
@@ -251,6 +253,15 @@ def family_table(description: Any) -> dict[str, Any]:
     if "extends" in own:
         own["extends"] = str(own["extends"]).lower()
     return families.extended(own)
+
+
+def recorded(task: Mapping[str, Any]) -> Task:
+    """Give a task as files hold it: arrays and tuples as lists, and dates, paths and objects as text."""
+
+    def converted(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", str(value))
+
+    return json.loads(json.dumps(dict(task), default=converted))
 
 
 def located(text: str, folder: PathLike = "") -> str:

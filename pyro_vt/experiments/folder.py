@@ -23,6 +23,7 @@ from pyro_vt.core.storage import (
     save_state,
 )
 from pyro_vt.experiments.config import SOURCES_FILE, plain, read_toml, unimportable
+from pyro_vt.experiments.family import recorded
 
 if TYPE_CHECKING:
     from pyro_vt.experiments.experiment import Experiment
@@ -105,7 +106,8 @@ class Folder:
             if state["sources"] != family.sources_digest and state["sources"] != _digest_in_1(family.pool):
                 self._refuse("runs that were made with other sources")
             for run in state["runs"]:
-                if _text(run["task"]) != _text(family.target(Seed(experiment.plan.seed, run["run"]))):
+                target = family.target(Seed(experiment.plan.seed, run["run"]))
+                if _text(run["task"]) != _text(recorded(target)):
                     self._refuse(f"runs on other tasks (run {run['run']} had {run['task']})")
 
     def claim(self) -> None:

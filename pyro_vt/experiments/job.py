@@ -24,6 +24,7 @@ from pyro_vt.core.seeds import Seed
 from pyro_vt.core.storage import Checkpoint, State, reading, save_state
 from pyro_vt.experiments.environments import Isolated, Journal, Journaled, Repeating
 from pyro_vt.experiments.experiment import Experiment
+from pyro_vt.experiments.family import recorded
 from pyro_vt.experiments.folder import CHECKPOINT, CONFIG_FILE, TABLES, Chunk, joined, load_chunk
 
 LEAST_OVERTIME = 1_000
@@ -76,7 +77,7 @@ class _Runs:
         self.identity = {
             "label": self.method.label,
             "runs": [
-                {"run": run, "task": task, "sources": [] if sources is None else sources.names}
+                {"run": run, "task": recorded(task), "sources": [] if sources is None else sources.names}
                 for run, task, sources in zip(self.runs, tasks, setup.sources, strict=True)
             ],
             "sources": family.sources_digest,

@@ -16,7 +16,7 @@ from pyro_vt.core.method import Method
 from pyro_vt.core.settings import Settings, known_keys
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.experiments.config import plain
-from pyro_vt.experiments.family import Family, Task
+from pyro_vt.experiments.family import Family, Task, recorded
 from pyro_vt.experiments.workers import in_parallel
 from pyro_vt.sources.sets import Sources
 from pyro_vt.sources.training import train
@@ -90,7 +90,7 @@ class Training:
                 [stack.enter_context(family.make(task | budget.env)) for task in tasks],
                 budget.steps,
                 eval_envs=[stack.enter_context(family.make(task)) for task in tasks],
-                tasks=tasks,
+                tasks=list(map(recorded, tasks)),
                 names=names,
                 seed=budget.seed,
                 first_run=first,

@@ -1,8 +1,10 @@
 import dataclasses
+import datetime
 import errno
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -92,6 +94,27 @@ def test_sources_are_scored_on_observations_normalised_as_in_training():
     vt.Sources.train(env, 20, eval_envs=[scored], evaluations=1, eval_episodes=1, hidden=[2])
 
     assert scored.obs_rms.var == env.obs_rms.var != 1
+
+
+@pytest.mark.parametrize(
+    ("values", "written"),
+    [
+        ([datetime.date(2025, 1, 1), datetime.date(2025, 7, 1)], ["2025-01-01", "2025-07-01"]),
+        ([Path("north.csv"), Path("south.csv")], ["north.csv", "south.csv"]),
+        ([(1, 2), (2, 1)], [[1, 2], [2, 1]]),
+        ([np.zeros(2), np.ones(2)], [[0, 0], [1, 1]]),
+    ],
+    ids=["date", "path", "tuple", "array"],
+)
+def test_a_task_of_any_values_is_stored_and_never_given_its_own_solution(values, written, tmp_path):
+    tasks = [{"site": value} for value in values]
+    family = vt.Family(lambda site: Corridor(), tasks, training=TRAINING, sources_per_run=1, steps=3)
+    vt.run(family, Always, runs=2, out=tmp_path)
+
+    results = vt.run(family, Always, runs=6, out=tmp_path)
+
+    others = {"custom-0": written[1], "custom-1": written[0]}
+    assert [run["task"]["site"] for run in results.runs] == [others[x["sources"][0]] for x in results.runs]
 
 
 def test_a_callback_gets_named_metrics_and_stops_only_its_run(family):
