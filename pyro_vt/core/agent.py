@@ -89,8 +89,6 @@ class BaseAgent:
         device: str = "cpu",
         **settings: Any,
     ) -> None:
-        if not 0 <= gamma <= 1:
-            raise ValueError(f"gamma must lie between 0 and 1, got {gamma}.")
         self.spaces = Spaces.of(env)
         self.sources = sources
         self.method = method

@@ -90,6 +90,10 @@ class Setup:
     envs: Sequence[gym.Env[Any, Any]] = ()
     device: str = "cpu"
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.gamma <= 1:
+            raise ValueError(f"gamma must lie between 0 and 1, got {self.gamma}.")
+
     @property
     def runs(self) -> int:
         """How many runs advance together."""

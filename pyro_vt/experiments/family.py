@@ -219,12 +219,16 @@ class Family:
         """The discount of an experiment's runs."""
         return getattr(self.pool, "default_gamma", DEFAULT_GAMMA) if self.gamma is None else self.gamma
 
+    @cached_property
+    def _solved(self) -> dict[str, Task]:
+        return {source.name: recorded(source.task) for source in self.pool or ()}
+
     def draw_sources(self, seed: Seed, target: Task) -> "Sources | None":
         """Draw a run's sources."""
         if self.pool is None or self.sources_per_run is None:
             return self.pool
         wanted = recorded(target)
-        others = [source.name for source in self.pool if not target or recorded(source.task) != wanted]
+        others = [name for name, task in self._solved.items() if not target or task != wanted]
         if len(others) < self.sources_per_run:
             raise ValueError(
                 f"sources_per_run is {self.sources_per_run}, but there are only {len(others)} sources "

@@ -75,7 +75,7 @@ def as_list(names: Names) -> list[Hashable]:
     """Accept one column's name or several."""
     if isinstance(names, Mapping):
         raise ValueError(f"Columns are given as a list, in the order of the space, got {names}.")
-    listed = [names] if isinstance(names, str | int) else list(names)  # type: ignore[call-overload]
+    listed = [names] if isinstance(names, str | int | np.integer) else list(names)  # type: ignore[call-overload]
     if not listed:
         raise ValueError("A list of columns must name at least one.")
     return listed

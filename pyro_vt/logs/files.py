@@ -31,7 +31,7 @@ _OTHER = {".": ",", ",": "."}
 
 def read_log(path: PathLike, options: Mapping[str, Any], decimal: str | None, encoding: str) -> pd.DataFrame:
     """Return the columns that play a part, given the `options` of `Transitions.from_frame`."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", got {decimal!r}.')
     if not path.is_file():

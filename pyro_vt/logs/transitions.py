@@ -334,6 +334,8 @@ class _Table:
             if role in self.roles:
                 follows = follows & ~times.skips(self.column(role), follows)
         if "time" not in self.roles:
+            if max_gap is not None:
+                raise ValueError("max_gap needs a column of times. Name one (time= or --time).")
             return follows
         clock = self.column("time")
         if "date" in self.roles and "%d" in (time_format or "%d"):

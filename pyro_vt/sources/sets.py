@@ -47,7 +47,7 @@ class Learned(Protocol):
 
 
 class Sources:
-    """Policies for tasks with the same spaces. Index by position, name or list, and combine with ``+``.
+    """Policies for tasks with the same spaces. Index by position, name, list or mask, and combine with ``+``.
 
     Args:
         members: The sources. A repeated name gets a number added.
@@ -246,6 +246,9 @@ class Sources:
     def __iter__(self) -> Iterator[Source]:
         return iter(self._members.values())
 
+    def __contains__(self, item: object) -> bool:
+        return item in (self._members if isinstance(item, str) else self._members.values())
+
     @overload
     def __getitem__(self, key: int | str) -> Source: ...  # type: ignore[overload-overlap]
     @overload
@@ -256,8 +259,9 @@ class Sources:
             return self._members[key]
         if isinstance(key, int | np.integer):
             return list(self)[key]
-        members = list(self)[key] if isinstance(key, slice) else [self[one] for one in key]
-        return Sources(members, self.spaces, self.gamma, self.family)
+        if isinstance(key, slice) or np.asarray(key).dtype == bool:
+            key = np.arange(len(self))[key]
+        return Sources([self[one] for one in key], self.spaces, self.gamma, self.family)
 
     def __add__(self, other: "Sources | Learned") -> "Sources":
         if isinstance(other, Sources):

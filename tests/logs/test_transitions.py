@@ -74,6 +74,22 @@ def test_times_may_be_the_index_and_the_longest_gap_may_be_given():
     assert len(steps(log, time="t", max_gap="30min").obs) == 4
 
 
+def test_a_longest_gap_with_no_times_to_measure_is_refused():
+    with pytest.raises(ValueError, match="max_gap needs a column of times"):
+        steps(frame(), max_gap="30min")
+
+
+def test_columns_may_go_by_numpys_numbers_and_a_file_by_the_home_folder(tmp_path, monkeypatch):
+    numbered = frame().set_axis(np.arange(3), axis=1)
+    frame().to_csv(tmp_path / "log.csv", index=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    found = steps(numbered, **dict(zip(["obs", "action", "reward"], np.arange(3), strict=True)))
+
+    assert found.reward.tolist() == [0, 0.5, 1]
+    assert len(vt.Transitions.from_file("~/log.csv", obs="x", action="a", reward="r")) == 3
+
+
 def test_names_masks_durations_and_arrays_are_read():
     log = frame(
         3,

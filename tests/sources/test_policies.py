@@ -209,5 +209,18 @@ def test_an_unfit_onnx_file_is_refused_with_its_cause(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"Cannot use .*a\.onnx"):
         vt.Sources.from_onnx(path, vt.Spaces(PLANE, TORQUES))
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ModuleNotFoundError, match=r"pyro-vt\[onnx\]"):
+    with pytest.raises(ImportError, match=r"pyro-vt\[onnx\]"):
         vt.Sources.from_onnx(path, vt.Spaces(PLANE, TORQUES))
+
+
+def test_a_set_is_selected_by_a_mask_and_searched_by_name():
+    sources = vt.Sources.from_policies(dict.fromkeys("abc", lean), gym.make("CartPole-v1"))
+
+    assert sources[[True, False, True]].names == sources[np.arange(3) != 1].names == ["a", "c"]
+    assert sources[sources.table().weights == 0].names == sources[[0, "b", -1]].names == ["a", "b", "c"]
+    assert ("b" in sources, "d" in sources, sources[0] in sources[1:]) == (True, False, False)
+
+
+def test_training_refuses_a_discount_above_one():
+    with pytest.raises(ValueError, match="gamma must lie between"):
+        vt.Sources.train(gym.make("CartPole-v1"), 5, gamma=5)
