@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_vt.core.learner import Setup
 from pyro_vt.core.replay import Replay
-from pyro_vt.core.runtime import TorchLearner
+from pyro_vt.core.runtime import TorchLearner, to_device
 from pyro_vt.core.settings import Settings, whole
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Array, Spaces
@@ -114,7 +114,7 @@ class QLearner(TorchLearner):
 
     def encode(self, obs: Array) -> Tensor:
         """Turn packed observations into a network's inputs."""
-        return torch.as_tensor(self.setup.spaces.encode(obs), device=self.setup.device)
+        return to_device(self.setup.spaces.encode(obs), self.setup.device)
 
     def best(self, values: Tensor, allowed: Array | None) -> Array:
         """Return the allowed actions of highest value."""

@@ -165,7 +165,7 @@ class BatchLearner(ABC):
     def reset(self, run: int) -> None:  # noqa: B027
         """Note that a run's episode was abandoned, and its environment is about to be reset."""
 
-    def context(self) -> AbstractContextManager[Any]:
+    def context(self) -> AbstractContextManager[None]:
         """Return the context in which to call this learner, such as Torch's default settings."""
         return nullcontext()
 
@@ -223,7 +223,7 @@ class Separately(BatchLearner):
     def interrupt(self, run: int) -> None:
         self.learners[run].interrupt(0)
 
-    def context(self) -> AbstractContextManager[Any]:
+    def context(self) -> AbstractContextManager[None]:
         return self.learners[0].context()
 
     def reset(self, run: int) -> None:

@@ -4,9 +4,9 @@ import math
 from functools import partial
 
 import numpy as np
-import torch
 
 from pyro_vt.core.learner import Setup, Steps
+from pyro_vt.core.runtime import to_device
 from pyro_vt.core.seeds import Streams
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.core.storage import State
@@ -16,6 +16,7 @@ BLOCK_BYTES = 2**25
 """Observations are kept in blocks of this size, so that growing never copies more than one."""
 
 _LIMITS = ("next_allowed", "allowed")
+_NO_STEP = b"", np.zeros(0, int)
 
 
 class Observations:
@@ -123,6 +124,7 @@ class Replay:
             "numbers": np.zeros((0, self.runs, 4 + self._action_size), np.float32),
         }
         self._ring: list[int] = []  # The slots of lived steps. Step n has the one at n % capacity.
+        self._last = _NO_STEP  # The bytes of the latest `next_obs`, and its observations' numbers.
 
     @property
     def total(self) -> int:
@@ -135,15 +137,9 @@ class Replay:
     def add(self, steps: Steps) -> None:
         """Store one transition of each run."""
         observations, states = self._observations, self._columns["states"]
-        rows = observations.as_bytes(np.concatenate([steps.obs, steps.next_obs]))
-        obs, next_obs = rows[: self.runs], rows[self.runs :]
-        if self._ring:
-            starts = states[self._ring[(self.lived - 1) % self.capacity], :, 1].copy()
-            if observations.rows(starts).tobytes() != obs.tobytes():
-                elsewhere = (observations.rows(starts) != obs).any(-1)
-                starts[elsewhere] = observations.add(obs[elsewhere])
-        else:
-            starts = observations.add(obs)
+        last_obs, starts = self._last
+        if steps.obs.tobytes() != last_obs:
+            starts = self._starts(observations.as_bytes(steps.obs))
         if self.lived < self.capacity:
             self._ring.append(len(self))
             self._reserve(len(self))
@@ -153,8 +149,19 @@ class Replay:
             observations.free += first.tolist()
             observations.free += second[second != (following if self.capacity > 1 else starts)].tolist()
         self.newest = self._ring[self.lived % self.capacity]
-        self._write(self.newest, steps, starts, observations.add(next_obs), (self.runs,))
+        ends = observations.add(observations.as_bytes(steps.next_obs))
+        self._write(self.newest, steps, starts, ends, (self.runs,))
+        self._last = steps.next_obs.tobytes(), ends
         self.lived += 1
+
+    def _starts(self, obs: Array) -> Array:
+        """Number the observations that steps begin at, keeping those where the last step did not end."""
+        if not self._ring:
+            return self._observations.add(obs)
+        starts = self._columns["states"][self._ring[(self.lived - 1) % self.capacity], :, 1].copy()
+        elsewhere = (self._observations.rows(starts) != obs).any(-1)
+        starts[elsewhere] = self._observations.add(obs[elsewhere])
+        return starts
 
     def extend(self, log: Steps) -> None:
         """Store a sequence of transitions in every run, for good."""
@@ -226,7 +233,7 @@ class Replay:
 
     def as_batch(self, steps: Steps) -> Batch:
         """Encode transitions as tensors that stand for the whole replay."""
-        tensor = torch.from_numpy if self.device == "cpu" else partial(torch.as_tensor, device=self.device)
+        tensor = partial(to_device, device=self.device)
         return Batch(
             tensor(self.spaces.encode(steps.obs)),
             tensor(steps.action.astype(np.float32) if steps.action.dtype.kind == "f" else steps.action),
@@ -277,6 +284,7 @@ class Replay:
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`, taking its arrays over."""
         self._streams.load_state_dict(state["streams"])
+        self._last = _NO_STEP
         if "rows" in state:
             self._refill(state["rows"], state["total"] - state["logged"])
             return

@@ -15,6 +15,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 from pyro_vt.core.learner import BatchLearner, Setup
 from pyro_vt.core.seeds import Seed
 from pyro_vt.core.settings import Settings
+from pyro_vt.core.spaces import Array
 
 WORTH_THREADS = 50_000
 """Networks with fewer weights run on one thread. Waking others costs more than their small operations."""
@@ -35,6 +36,11 @@ def require_device(device: str) -> None:
             f"The device {device!r} cannot be used: {str(error).strip():.200}. "
             'Use device="cpu", or install a build of Torch that suits this machine\'s GPU.'
         ) from None
+
+
+def to_device(array: Array, device: str) -> torch.Tensor:
+    """Make a tensor of an array. On the CPU this is several times quicker than `torch.as_tensor`."""
+    return torch.from_numpy(array) if device == "cpu" else torch.as_tensor(array, device=device)
 
 
 class TorchStreams:
@@ -71,16 +77,42 @@ def one_thread() -> AbstractContextManager[None]:
     return _changed(torch.get_num_threads, torch.set_num_threads, 1)
 
 
-def torch_defaults(*, threaded: bool = True) -> AbstractContextManager[Any]:
+def torch_defaults(*, threaded: bool = True) -> AbstractContextManager[None]:
     """Suspend the caller's settings of Torch, and any of their Pyro handlers, which would change results."""
-    with _PROCESS:
-        overrides = list(_overrides(threaded))
-    return _under(overrides) if overrides else _PROCESS  # Every step comes here twice, and mostly needs none.
+    return _Defaults(threaded)
 
 
-def _overrides(threaded: bool) -> Iterator[AbstractContextManager[Any]]:
-    if not threaded and torch.get_num_threads() > 1:
-        yield one_thread()
+class _Defaults:
+    """Every step enters this twice. A generator and an `ExitStack` would cost a small network a tenth."""
+
+    def __init__(self, threaded: bool) -> None:
+        self._threaded, self._threads = threaded, 1
+        self._entered: list[AbstractContextManager[Any]] = []
+
+    def __enter__(self) -> None:
+        _PROCESS.acquire()
+        try:
+            self._threads = 1 if self._threaded else torch.get_num_threads()
+            if self._threads > 1:
+                torch.set_num_threads(1)
+            for override in _overrides():
+                override.__enter__()
+                self._entered.append(override)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            while self._entered:
+                self._entered.pop().__exit__(None, None, None)
+            if self._threads > 1:
+                torch.set_num_threads(self._threads)
+        finally:
+            _PROCESS.release()
+
+
+def _overrides() -> Iterator[AbstractContextManager[Any]]:
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         yield torch.inference_mode(False)  # Which enables gradients too.
     if torch.get_default_dtype() != torch.float32:
@@ -96,13 +128,6 @@ def _overrides(threaded: bool) -> Iterator[AbstractContextManager[Any]]:
         yield pyro.poutine.block()
     if pyro.nn.module._MODULE_LOCAL_PARAMS:
         yield pyro.settings.context(module_local_params=False)
-
-
-@contextmanager
-def _under(overrides: Sequence[AbstractContextManager[Any]]) -> Iterator[None]:
-    first, *rest = overrides
-    with _PROCESS, first, _under(rest) if rest else _PROCESS:
-        yield
 
 
 class TorchLearner(BatchLearner):
@@ -123,7 +148,7 @@ class TorchLearner(BatchLearner):
         with torch_defaults():
             return super().build(setup, settings)
 
-    def context(self) -> AbstractContextManager[Any]:
+    def context(self) -> AbstractContextManager[None]:
         return torch_defaults(threaded=self.network_size >= WORTH_THREADS)
 
 
