@@ -41,7 +41,8 @@ class TDSettings(QSettings):
         hidden: Widths of a new network's hidden layers; none for a linear function. By default the
             sources' architecture where they share a plain one, and otherwise two layers of 64.
         grid: Put this many radial features along each axis of a bounded observation.
-        scale_inputs: Map bounded observations to [-1, 1] in a new network.
+        scale_inputs: Map bounded observations to [-1, 1] in a new network. The sources' architecture keeps
+            its own scaling, unless `hidden` is given.
         kappa: Sharpness of the mellowmax.
         psi: Share of the gradient that flows through the mellow target.
         criterion: ``"discounted"``, or ``"average"`` for reward per unit of time.
