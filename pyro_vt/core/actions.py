@@ -107,6 +107,14 @@ class ActionCodec(ABC):
         """Turn actions into float32 inputs for a network, ``(..., width)``: one-hot, or within [-1, 1]."""
 
     @abstractmethod
+    def levels(self, packed: Array) -> Array:
+        """Place each entry of some actions in its range, from -1 to 1, ``(..., entries)``."""
+
+    @abstractmethod
+    def nearest(self, levels: Array, allowed: Array | None) -> Array:
+        """Give the allowed actions that are nearest to any `levels`."""
+
+    @abstractmethod
     def random(self, uniform: Array, allowed: Array | None) -> Array:
         """Turn draws from [0, 1), ``(..., width)``, into uniformly random allowed actions."""
 
@@ -167,6 +175,13 @@ class _CategoricalCodec(ActionCodec):
 
     def encode(self, packed: Array) -> Array:
         return (self._distances(packed) == 0).astype(np.float32)
+
+    def levels(self, packed: Array) -> Array:
+        return (2 * (packed if self.shape else packed[..., None]) + 1) / self.counts - 1
+
+    def nearest(self, levels: Array, allowed: Array | None) -> Array:
+        positions = ((levels + 1) * self.counts - 1) / 2
+        return self.choose(-self._distances(positions if self.shape else positions[..., 0]), allowed)
 
     def random(self, uniform: Array, allowed: Array | None) -> Array:
         return self.choose(uniform, allowed)
@@ -233,6 +248,7 @@ class BoxCodec(ActionCodec):
             )
         self.low, self.high = self.unlimited
         self.centre, self.reach = (self.high + self.low) / 2, (self.high - self.low) / 2
+        self._unit = np.where(self.reach > 0, self.reach, 1)
         self._whole = np.dtype(space.dtype).kind != "f"
         self.example = self.choose(self.centre, None)
 
@@ -288,7 +304,13 @@ class BoxCodec(ActionCodec):
         return values
 
     def encode(self, packed: Array) -> Array:
-        return ((packed - self.centre) / np.where(self.reach > 0, self.reach, 1)).astype(np.float32)
+        return self.levels(packed).astype(np.float32)
+
+    def levels(self, packed: Array) -> Array:
+        return (packed - self.centre) / self._unit
+
+    def nearest(self, levels: Array, allowed: Array | None) -> Array:
+        return self.choose(self.centre + self.reach * levels, allowed)
 
     def random(self, uniform: Array, allowed: Array | None) -> Array:
         ends, extra = self.unlimited if allowed is None else allowed, 0.5 * self._whole

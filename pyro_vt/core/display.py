@@ -1,7 +1,9 @@
 """What every display shares: pieces of HTML, and the look of plots. Users' text is escaped only here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from html import escape
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -45,6 +47,19 @@ def card(title: str, *parts: str) -> str:
     """Put a title over pieces of HTML, for a notebook. A dollar sign in them is not mathematics."""
     opening = '<div class="tex2jax_ignore mathjax_ignore" style="max-width:60em">'
     return f"{opening}{element('b', title)}{''.join(parts)}</div>"
+
+
+@contextmanager
+def progress(title: str, total: float | None, *, shown: bool) -> Iterator[Callable[..., None]]:
+    """Show a bar on a terminal or in a notebook. Give what moves it: by an amount, or to ``completed``."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    hidden = not (shown and (console.is_terminal or (console.is_jupyter and find_spec("ipywidgets"))))
+    with Progress(console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda advance=None, **state: bar.update(task, advance=advance, **state)
 
 
 def axes(ax: "Axes | None", size: tuple[float, float] = (7, 4.2)) -> "Axes":

@@ -2,7 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -76,6 +77,19 @@ class Memory:
         if (index := self._answer_to(obs)) is not None:
             return self._answered[index][1]
         return self.policy.of_each([self.copy()], obs[None], self.spaces)[0]
+
+    def branches(self, count: int) -> Callable[[Array], Array]:
+        """Give the outputs along `count` imagined futures, a step at each call, changing nothing."""
+        copies, first = [self.copy() for _ in range(count)], True
+
+        def outputs(obs: Array) -> Array:
+            nonlocal first
+            index, first = self._answer_to(obs[0]) if first and (obs == obs[0]).all() else None, False
+            if index is None:
+                return self.policy.of_each(copies, obs, self.spaces)
+            return np.tile(self._answered[index][1], (count, 1))
+
+        return outputs
 
     def state_dict(self) -> State:
         """Return the controller's numbers and arrays that have changed since it was given."""
@@ -159,6 +173,20 @@ class Memories:
         """Restore `state_dict`."""
         for memory, own in zip(self.of.values(), state["each"], strict=True):
             memory.load_state_dict(own)
+
+
+def branches(
+    source: Source, spaces: Spaces, count: int, memory: Memory | None = None
+) -> Callable[[Array], Array]:
+    """Give a source's outputs along `count` imagined futures, a step at each call.
+
+    A controller goes on from its `memory`, or else starts afresh in each.
+    """
+    if memory is not None:
+        return memory.branches(count)
+    if isinstance(policy := source.actor, Function) and policy.remembers:
+        return partial(policy.of_each, [policy.fresh() for _ in range(count)], spaces=spaces)
+    return partial(policy.outputs, spaces=spaces)
 
 
 def _attributes(holder: Any) -> dict[str, Any]:

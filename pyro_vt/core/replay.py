@@ -207,24 +207,29 @@ class Replay:
             np.array(self._ring, int), -(self.lived % self.capacity) * (self.lived > self.capacity)
         )
 
+    def latest(self, count: int) -> Array:
+        """Return the last so many of those."""
+        steps = range(self.lived - min(count, len(self._ring)), self.lived)
+        return np.array([self._ring[step % self.capacity] for step in steps], int)
+
     @property
     def logged_slots(self) -> Array:
         """The slots of the logs' rows, in their order."""
         return np.setdiff1d(np.arange(len(self)), self._ring)
 
-    def _take(self, name: str, slots: Array) -> Array:
-        column = self._columns[name]
-        return column.reshape(-1, *column.shape[2:]).take(slots * self.runs + self._each_run, 0)
+    def _take(self, name: str, slots: Array, run: int | None = None) -> Array:
+        column, runs = self._columns[name], self._each_run if run is None else self._each_run[run, None]
+        return column.reshape(-1, *column.shape[2:]).take(slots * self.runs + runs, 0)
 
-    def steps(self, slots: Array) -> Steps:
-        """Return the transitions in `slots`, ``(runs, n)`` or ``(n,)``, with a ``runs`` axis."""
+    def steps(self, slots: Array, run: int | None = None) -> Steps:
+        """Return the transitions in `slots`, ``(runs, n)`` or ``(n,)``, of every run or of just one."""
         if not self.total:
             raise ValueError("The agent has seen no transitions yet. Call learn, observe or fit first.")
-        obs, next_obs = self._observations[self._take("states", slots).transpose(2, 0, 1)]
-        numbers, example = self._take("numbers", slots), self.spaces.action_codec.example
+        obs, next_obs = self._observations[self._take("states", slots, run).transpose(2, 0, 1)]
+        numbers, example = self._take("numbers", slots, run), self.spaces.action_codec.example
         reward, continues, duration, truncated = numbers[..., :4].transpose(2, 0, 1).copy()
         action = numbers[..., 4:].reshape(reward.shape + example.shape).astype(example.dtype)
-        limits = (self._take(name, slots) if name in self._columns else None for name in _LIMITS)
+        limits = (self._take(name, slots, run) if name in self._columns else None for name in _LIMITS)
         return Steps(obs, action, reward, next_obs, continues == 0, truncated > 0, duration, *limits)
 
     def at(self, slots: Array) -> Batch:

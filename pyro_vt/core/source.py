@@ -82,9 +82,9 @@ class Function:
 
     def of_each(self, codes: Sequence[Callable[[Any], Any]], obs: Array, spaces: Spaces) -> Array:
         """Give each observation to its own copy of the code."""
-        rows = obs[:, None] if self.batched else obs
+        rows = map(spaces.unpack, obs[:, None]) if self.batched else spaces.unpack_each(obs)
         # Copied, since a controller may return an array that it goes on to change.
-        actions = [copy.copy(code(spaces.unpack(row))) for code, row in zip(codes, rows, strict=True)]
+        actions = [copy.copy(code(row)) for code, row in zip(codes, rows, strict=True)]
         try:
             return spaces.action_codec.outputs_for(actions, (len(obs),))
         except ValueError:  # Find the one at fault, or else they differ only in form.

@@ -6,7 +6,7 @@ each raw number. An *encoded* one is a network's float32 input, in which categor
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import gymnasium as gym
@@ -135,6 +135,10 @@ class Spaces:
     def unpack(self, packed: Array) -> Any:
         """Rebuild raw observations from ``(..., size)``. Their arrays get the leading axes."""
         return _unpack(self.observation_space, packed)[0]
+
+    def unpack_each(self, packed: Array) -> Sequence[Any]:
+        """Rebuild ``(n, size)`` as separate raw observations."""
+        return self.unpack(packed) if self.observation_space.shape else list(map(self.unpack, packed))
 
     def encode(self, packed: Array) -> Array:
         """Turn packed observations into float32 network inputs, shape ``(..., inputs)``."""

@@ -17,9 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from rich.console import Console
-from rich.progress import Progress
-
+from pyro_vt.core import display
 from pyro_vt.core.settings import import_extra
 
 Result = TypeVar("Result")
@@ -192,10 +190,8 @@ class Reporter:
 @contextmanager
 def counter(title: str, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
     """Show a bar, and yield the function that tells it how much is done of how much."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not (shown and console.is_terminal)) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    with display.progress(title, None, shown=shown) as move:
+        yield lambda done, total: move(completed=done, total=total)
 
 
 @contextmanager
