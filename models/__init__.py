@@ -12,6 +12,7 @@ from .bellman import (
 )
 from .convolutional import ConvNet, Image
 from .corrected import CorrectedQ, JointQ, LinearCorrection
+from .dynamics import DynamicsModel, Kernel, Outcomes
 from .features import Features, RadialGrid, Standardised
 from .function_space import FunctionSpaceModel, Regression, Segment, trust_prior
 from .gibbs import GibbsModel, first_order
@@ -29,6 +30,7 @@ __all__ = [
     "ConvNet",
     "CorrectedQ",
     "Criterion",
+    "DynamicsModel",
     "Ensemble",
     "Evidence",
     "Features",
@@ -36,12 +38,14 @@ __all__ = [
     "GibbsModel",
     "Image",
     "JointQ",
+    "Kernel",
     "Layers",
     "Layout",
     "Linear",
     "LinearCorrection",
     "MissingModuleError",
     "ModuleQ",
+    "Outcomes",
     "QFunction",
     "RadialGrid",
     "Regression",

@@ -16,7 +16,7 @@ OWN = 0.4
 UNLIKE = 0.25
 """The disagreement between two blends at which the rest of their correlation falls to 1 / e."""
 INHERITED, SPECIFIC = 0.4, 0.25
-"""For a learned policy: the share of its blend's effect that it keeps, and of its gain tied to the blend."""
+"""The share of its blend's effect that a correction keeps, and of any gain that is tied to the blend."""
 FROZEN = 0.5
 """The variance of a snapshot's return about that of the policy that it was taken from."""
 LOG_NOISE, SCALE_PRIOR = -0.5, 1.0
@@ -24,14 +24,16 @@ LOG_NOISE, SCALE_PRIOR = -0.5, 1.0
 
 
 class Evidence(NamedTuple):
-    """What `ReturnsModel` is called with. The first five list the candidates, and then each trial's policy.
+    """What `ReturnsModel` is called with. The first six list the candidates, and then each trial's policy.
 
     Attributes:
         members: The share of each source in the blend that a policy follows, and last the share of none.
-        kind: 0 for the blend as it is. Any other number names a way of improving on it, by learning.
+        kind: 0 for the blend as it is, and 1 for a correction of its values. Any other number names a way of
+            improving on its actions, which also learns.
         trained: The transitions that such a policy has learned from, and otherwise 1.
         frozen: 1 for a snapshot, which has stopped learning.
         step: When it acts.
+        expected: What rollouts in a model of the dynamics add to its prior mean.
         log_prior: For each candidate, that it is the best one. Minus infinity keeps it out of that contest.
         td: The log likelihood of the TD errors if it is.
         advantage: What each trial earned beyond what an untried policy is expected to.
@@ -46,6 +48,7 @@ class Evidence(NamedTuple):
     trained: Tensor
     frozen: Tensor
     step: Tensor
+    expected: Tensor
     log_prior: Tensor
     td: Tensor
     advantage: Tensor
@@ -75,7 +78,7 @@ class ReturnsModel:
         kernel = self.kernel(evidence)
         kernel[count:, count:] += evidence.luck @ evidence.luck.T
         prior = dist.MultivariateNormal(torch.zeros_like(kernel[0]), kernel, validate_args=False)
-        returns = amplitude.unsqueeze(-1) * pyro.sample("effects", prior)
+        returns = evidence.expected + amplitude.unsqueeze(-1) * pyro.sample("effects", prior)
         spread = noise.unsqueeze(-1) * evidence.weight.rsqrt()
         trials = dist.Normal(returns[..., count:], spread, validate_args=False)
         pyro.sample("trials", trials.to_event(1), obs=evidence.advantage)
@@ -95,7 +98,7 @@ class ReturnsModel:
         apart = 1 - products / lengths.outer(lengths)
         alike = (1 - OWN) * (apart / -UNLIKE).exp() + OWN * (apart < 1e-9).to(apart)
         learns = (kind > 0).to(apart)
-        inherited = 1 + (INHERITED - 1) * learns
+        inherited = 1 + (INHERITED - 1) * (kind == 1)
         blend = alike * inherited.outer(inherited)
         # What learning adds changes as the experience behind it multiplies.
         persistence = (-(trained.log() - trained.log()[:, None]).abs()).exp()

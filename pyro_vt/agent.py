@@ -15,13 +15,17 @@ from pyro_vt.analysis.belief import Belief, PosteriorLearner
 from pyro_vt.core import display
 from pyro_vt.core.agent import BaseAgent
 from pyro_vt.core.learner import DEFAULT_GAMMA
+from pyro_vt.core.settings import whole
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Spaces
 from pyro_vt.core.storage import PathLike
 from pyro_vt.sources.sets import Sources
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from pyro_vt.analysis.diagnosis import Diagnosis
+    from pyro_vt.analysis.dynamics import Dynamics
 
 
 class Agent(BaseAgent):
@@ -103,10 +107,15 @@ class Agent(BaseAgent):
     @property
     def deployed(self) -> str:
         """The name of the policy that `predict`, `evaluate` and `export` follow."""
-        return self.as_source().name
+        with self._asking():
+            own = isinstance(self.learner, FVTLearner)
+            return self.learner.deployment.name(0) if own else self._q_learner.deployed(0).name  # type: ignore[attr-defined]
 
     def as_source(self) -> Source:
-        """Return a copy of the deployed policy, which `predict` follows."""
+        """Return a copy of the deployed policy, which `predict` follows.
+
+        A look-ahead is first distilled into a network, which takes some seconds.
+        """
         with self._asking():
             return self._q_learner.deployed(0)
 
@@ -124,6 +133,22 @@ class Agent(BaseAgent):
 
         with self._asking():
             return export(self.as_source(), self.spaces, path, policy=policy)
+
+    def forecast(self, steps: int) -> "pd.DataFrame":
+        """Give each source's and the deployed policy's expected total reward, without taking a step.
+
+        Args:
+            steps: How many are added up from the start of an episode, unless it terminates sooner.
+
+        Returns:
+            A row for each source and one for ``"agent"``, with the ``mean``, the ``low`` and ``high`` ends
+            of a 90% interval, ``p_better`` than the baseline or else the logged controller, and a ``note``
+            where the data never tried what the policy would do. Its ``attrs["verdict"]`` is in plain words.
+        """
+        from pyro_vt.analysis.forecast import forecast
+
+        with self._asking():
+            return forecast(self._fvt("forecast"), whole(steps, "steps"))
 
     def to_arviz(self, obs: Any = None, *, draws: int | None = None, transitions: int = 200) -> Any:
         """Return draws from the guide and the prior in the installed ArviZ's own container.
@@ -193,10 +218,21 @@ class Agent(BaseAgent):
     @property
     def returns_model(self) -> Callable[[], Any]:
         """The default method's Pyro model of what each candidate policy earns. It takes no argument."""
-        if not isinstance(self.learner, FVTLearner):
-            raise ValueError(f"The method {self.method!r} has no model of returns. Use fvt.")
         with self._asking():
-            return self.learner.returns_model()
+            return self._fvt("model of returns").returns_model()
+
+    @property
+    def dynamics(self) -> "Dynamics":
+        """The default method's belief about what actions lead to, as it stands."""
+        from pyro_vt.analysis.dynamics import Dynamics
+
+        with self._asking():
+            return Dynamics(self, self._fvt("model of the dynamics"))
+
+    def _fvt(self, needed: str) -> FVTLearner:
+        if not isinstance(self.learner, FVTLearner):
+            raise ValueError(f"The method {self.method!r} has no {needed}. Use fvt.")
+        return self.learner
 
     @property
     def guide(self) -> Any:

@@ -193,11 +193,15 @@ def fit(
         typer.Option(help="A Gymnasium id or module:factory, if no source says what the spaces are."),
     ] = None,
     method: Annotated[str | None, typer.Option(help="A method, or your own package:Class.")] = None,
+    steps: Annotated[int, typer.Option(min=1, max=10_000, help="How many steps the forecast adds up.")] = 100,
     seed: Seed = None,
     assignments: Assignments = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an agent at OUT.")] = False,
 ) -> None:
-    """Make an agent from sources and a log, and say which sources explain the log."""
+    """Make an agent from sources and a log, and forecast what each would earn."""
+    from pyro_vt.algorithms.fvt import FVTLearner
+    from pyro_vt.algorithms.fvt.dynamics import can_model
+    from pyro_vt.algorithms.fvt.lookahead import FIRST_FIT
     from pyro_vt.logs.transitions import Transitions
 
     _require_ours(out, "agent")
@@ -233,6 +237,15 @@ def fit(
         rows = [[name, f"{share:.3f}"] for name, share in trust.items()]
         rows.append(["(none of them)", f"{max(1 - sum(trust.values()), 0):.3f}"])
         _print_table("Which sources explain the log", ["source", "trust"], rows)
+    if isinstance(agent.learner, FVTLearner) and can_model(agent.spaces) and len(logged) >= FIRST_FIT:
+        table = agent.forecast(steps)
+        rows = [
+            [str(name), *(f"{x:.4g}" for x in (mean, low, high)), f"{chance:.2f}", note]
+            for name, mean, low, high, chance, note in table.itertuples()
+        ]
+        header = ["policy", *table.columns]
+        _print_table(f"Expected total reward in {steps:,} steps, with 90% intervals", header, rows)
+        typer.echo(table.attrs["verdict"])
     typer.echo(f"The agent is in {out}")
 
 

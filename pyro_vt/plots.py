@@ -22,7 +22,7 @@ from PIL import Image
 from pyro_vt.agent import Agent
 from pyro_vt.algorithms.variational import VariationalLearner
 from pyro_vt.analysis.belief import Belief, PosteriorLearner
-from pyro_vt.analysis.traces import elbo, trust
+from pyro_vt.analysis.traces import dynamics, elbo, forecast, spent, trust
 from pyro_vt.core.actions import BoxCodec
 from pyro_vt.core.agent import BaseAgent
 from pyro_vt.core.display import PALETTE, as_text, axes, distinct_colours, legend_beside
@@ -34,11 +34,14 @@ from pyro_vt.envs.mountain_car import MountainCar
 from pyro_vt.envs.rooms import Rooms
 
 __all__ = [
+    "dynamics",
     "elbo",
+    "forecast",
     "learning_curve",
     "policy_map",
     "projection",
     "rollout",
+    "spent",
     "trust",
     "uncertainty_map",
     "value_map",

@@ -48,8 +48,8 @@ class Diagnosis:
     """The outcome of `Agent.diagnose`. Print it, or let a notebook show it.
 
     Attributes:
-        findings: Answers under ``sources``, ``movement``, ``residuals``, ``predictions`` and ``guide``,
-            as far as the method has any.
+        findings: Answers under ``sources``, ``dynamics``, ``movement``, ``residuals``,
+            ``predictions`` and ``guide``, as far as the method has any.
         figures: The numbers behind them.
         trust: The reliance on each source, most first.
     """
@@ -85,7 +85,8 @@ def diagnose(learner: QLearner, trust: Mapping[str, float], khat: bool | None) -
         findings["guide"] = Finding("This method keeps no posterior, so it cannot say how sure it is.")
         return Diagnosis(findings, figures, trust)
     if isinstance(learner, FVTLearner):
-        findings["deployed"] = Finding(f"predict, evaluate and export follow {learner.deployed(0).name}.")
+        findings["deployed"] = Finding(f"predict, evaluate and export follow {learner.deployment.name(0)}.")
+        findings["dynamics"] = _check_dynamics(learner, figures)
     findings["movement"] = movement_finding(figures)
     if not learner.replay.total:
         nothing = Finding("Nothing to judge by: the agent has seen no transitions yet.")
@@ -111,6 +112,26 @@ def diagnose(learner: QLearner, trust: Mapping[str, float], khat: bool | None) -
         "guide": guide_finding(figures, skipped, psi, not learner.inference.closed_form),
     }
     return Diagnosis(findings, figures, trust)
+
+
+def _check_dynamics(learner: FVTLearner, figures: dict[str, float]) -> Finding:
+    """Add the measured errors of the model of the dynamics, and say how far ahead it can be believed."""
+    if not learner.ahead:
+        cause = "lookahead is 0" if not learner.settings.lookahead else "the observations are too large"
+        return Finding(f"The agent does not look ahead, since {cause}.")
+    ahead = learner.ahead[0]
+    if ahead.sparse:
+        return Finding("Rewards are too rare to plan for, so the agent corrects the sources' values instead.")
+    if not ahead.dynamics.fitted:
+        return Finding("There are too few transitions to model yet.")
+    horizon, error, *_ = ahead.accuracy
+    figures |= {"dynamics_horizon": horizon, "dynamics_error": error}
+    if not ahead.useful:
+        return Finding("The model cannot predict two steps ahead, so the agent does not plan in it.")
+    most = ", the most that are asked of it" * (horizon == learner.settings.lookahead)
+    return Finding(
+        f"The model can be believed for {horizon} steps{most}, whose return it misses by about {error:.2g}."
+    )
 
 
 def _check_predictions(learner: QLearner, figures: dict[str, float]) -> Finding:

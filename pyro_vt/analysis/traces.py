@@ -1,4 +1,4 @@
-"""Drawing a learner's trust and ELBO over time."""
+"""Drawing a learner's trust, ELBO and budget over time, its forecasts, and its model's predictions."""
 
 from typing import Any
 
@@ -93,4 +93,59 @@ def elbo(subject: Any, *, method: str | None = None, ax: Axes | None = None) -> 
         )
     legend_beside(ax, lines)
     ax.set(xlabel="Environment steps", ylabel="Cost (nats)", xlim=(0, None))
+    return ax
+
+
+def spent(subject: Any, *, method: str | None = None, run: int = 0, ax: Axes | None = None) -> Axes:
+    """Draw the expected shortfall against the baseline, and what is left of the budget. See `trust`."""
+    metrics = getattr(subject, "history", subject).metrics
+    if "spent" not in metrics:
+        raise ValueError("No shortfall has been recorded. It takes some steps of fvt with baseline=.")
+    metrics = _metrics(subject, method, "spent").query("run == @run").set_index("step")
+    ax, names = axes(ax), {"spent": "Shortfall", "left": "Left to spend"}
+    ax.axhline(0, color="0.8", linewidth=1)
+    legend_beside(
+        ax, {x: ax.plot(metrics[name], **line_style(i))[0] for i, (name, x) in enumerate(names.items())}
+    )
+    ax.set(xlabel="Environment steps", ylabel="Total reward", xlim=(0, None))
+    return ax
+
+
+def forecast(subject: Any, steps: int = 100, *, ax: Axes | None = None) -> Axes:
+    """Draw a table from `Agent.forecast`, or an agent's for so many `steps`, beside the baseline."""
+    table = subject if isinstance(subject, pd.DataFrame) else subject.forecast(steps)
+    ax, rows = axes(ax, (7, 1.2 + 0.4 * min(len(table), 40))), np.arange(len(table))[::-1]
+    colours = [PALETTE[0]] * (len(table) - 1) + [PALETTE[1]]
+    ax.hlines(rows, table.low, table.high, colours, linewidth=2)
+    ax.scatter(table["mean"], rows, c=colours, zorder=3)
+    if baseline := table.attrs["baseline"]:
+        band = ax.axvspan(baseline["low"], baseline["high"], color="0.88", zorder=0)
+        legend_beside(ax, {as_text(table.attrs["against"]): band})
+    ax.set_yticks(rows, map(as_text, table.index))
+    ax.set(xlabel=f"Expected total reward in {table.attrs['steps']:,} steps", ylim=(-0.6, len(table) - 0.4))
+    return ax
+
+
+def dynamics(agent: Any, output: int | str = 0, *, steps: int = 50, ax: Axes | None = None) -> Axes:
+    """Set the model's predictions against what happened, along the latest stretch of real actions.
+
+    Args:
+        agent: One whose method is ``fvt``.
+        output: An entry of the observation, by position or by its name in ``agent.spaces.labels``, or
+            ``"reward"``.
+        steps: The length of the stretch.
+        ax: Where to draw.
+    """
+    belief = agent.dynamics
+    name = (
+        belief.outputs[output]
+        if isinstance(output, int) and output in range(len(belief.outputs))
+        else str(output)
+    )
+    require_known(name, belief.outputs, "output")
+    own, ax = belief.predictions(steps).query("output == @name").set_index("step"), axes(ax)
+    band = ax.fill_between(own.index, own.low, own.high, color=PALETTE[0], alpha=0.2, linewidth=0)
+    lines = {"Predicted": ax.plot(own["mean"], color=PALETTE[0])[0], "90% interval": band}
+    legend_beside(ax, lines | {"Real": ax.plot(own.real, ".", color="black")[0]})
+    ax.set(xlabel="Steps ahead", ylabel=as_text(name if name == "reward" else f"Observation {name}"))
     return ax

@@ -1,5 +1,6 @@
 """The policy that `predict`, `evaluate` and `export` follow, kept as a source that no longer changes."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,31 +10,103 @@ import torch
 from torch import Tensor
 
 from pyro_vt.algorithms.fvt.advice import Advice
-from pyro_vt.algorithms.fvt.returns import SPREAD, Context, Policies
+from pyro_vt.algorithms.fvt.lookahead import LookAhead
+from pyro_vt.algorithms.fvt.planning import PlannedPolicy
+from pyro_vt.algorithms.fvt.returns import LOOKING_AHEAD, SPREAD, Context, Policies
 from pyro_vt.algorithms.fvt.selection import Selector
 from pyro_vt.algorithms.fvt.values import ValueBelief
-from pyro_vt.core.source import Source
+from pyro_vt.core.learner import Follower
+from pyro_vt.core.memory import Memories, Memory
+from pyro_vt.core.source import Network, Source
+from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
-from pyro_vt.models import CorrectedQ, Ensemble
+from pyro_vt.models import MLP, CorrectedQ, Ensemble
+
+COPY = "a copy of the logged controller"
 
 
 class Deployment:
     """Turns each run's deployed policy and its challenger into sources.
 
     Attributes:
-        policies: One for each run: a source, the mean of several, or a snapshot of the correction.
+        policies: One for each run: a source, the mean of several, the logged controller's copy, or a snapshot
+            of the correction.
+        planned: By run, the look-ahead that improves on that policy, where one is deployed.
         challengers: Each run's latest snapshot, or None.
+        logged: The copy of the logged controller, or None.
     """
 
-    def __init__(self, belief: ValueBelief, selectors: Sequence[Selector]) -> None:
+    def __init__(
+        self, belief: ValueBelief, selectors: Sequence[Selector], ahead: Sequence[LookAhead]
+    ) -> None:
         self.belief, self.selectors, self.sources = belief, selectors, belief.advisers.setup.sources
-        self.policies = [self._blend(run) for run in range(len(selectors))]
+        self.ahead, self.spaces = ahead, belief.advisers.spaces
+        self.logged: Source | None = None
+        self.policies = [self.blend(run, selector.deployed) for run, selector in enumerate(selectors)]
+        self.planned: dict[int, PlannedPolicy] = {}
         self.challengers: list[Source | None] = [None] * len(selectors)
 
+    def name(self, run: int) -> str:
+        """Say what a run has deployed."""
+        return "a look-ahead around " * (run in self.planned) + self.policies[run].name
+
+    def add_logged(self, logged: Source) -> None:
+        """Take a newer copy of the logged controller, in place of any that is deployed."""
+        for run, policy in enumerate(self.policies):
+            if policy is self.logged:
+                self.policies[run] = logged
+                if run in self.planned:
+                    self.planned[run] = replace(self.planned[run], source=logged)
+        self.logged = logged
+        for ahead in self.ahead:
+            ahead.logged = self.logged
+
     def renew(self, run: int) -> None:
-        """Follow a run's selector, which has deployed a blend or its challenger."""
-        challenger = self.challengers[run] if self.selectors[run].deployed.frozen[0] else None
-        self.policies[run] = challenger or self._blend(run)
+        """Follow a run's selector, which has deployed a blend, a look-ahead or its challenger."""
+        deployed = self.selectors[run].deployed
+        challenger = self.challengers[run] if deployed.frozen[0] else None
+        self.policies[run] = challenger or self.blend(run, deployed)
+        self.planned.pop(run, None)
+        if deployed.kind[0] == LOOKING_AHEAD:
+            self.look_ahead(run, self.ahead[run].snapshot(self.policies[run]))
+
+    def look_ahead(self, run: int, planned: PlannedPolicy) -> None:
+        """Deploy a look-ahead, described by the source that it follows, which rollouts may have changed."""
+        self.planned[run], source, selector = planned, planned.source, self.selectors[run]
+        own = [x is source for x in (*self.sources[run], self.logged)]
+        if any(own):
+            selector.deployed = selector.deployed._replace(members=np.eye(len(own))[[own.index(True)]])
+        self.policies[run] = source
+
+    def actions(self, run: int, obs: Array, allowed: Array | None, memory: Memory | None) -> Array:
+        """Give a run's packed actions for `obs` ``(n, size)``, where its source has that `memory`."""
+        if run in self.planned:
+            return self.planned[run].actions(obs, allowed, memory)
+        outputs = (
+            self.policies[run].actor.outputs(obs, self.spaces) if memory is None else memory.imagine(obs)
+        )
+        return self.spaces.action_codec.choose(outputs, allowed)
+
+    def follower(self) -> Follower:
+        """Follow what is deployed now, with memories that nothing else shares."""
+        fixed, memories = copy.copy(self), Memories([[x] for x in self.policies], self.spaces, private=True)
+        fixed.policies, fixed.planned = list(self.policies), dict(self.planned)
+
+        def follow(obs: Array, allowed: Array | None, starting: Array) -> Array:
+            actions = []
+            for run, row in enumerate(obs):
+                if (memory := memories.of.get((run, 0))) is not None:
+                    if starting[run]:
+                        memory.reset()
+                    memory.see(row)
+                actions.append(
+                    fixed.actions(run, row[None], None if allowed is None else allowed[run, None], memory)
+                )
+                if memory is not None:
+                    memory.passed(row)
+            return np.concatenate(actions)
+
+        return follow
 
     def trial_values(self, run: int, advice: Advice) -> Tensor:
         """Give the values ``(actions,)`` of the snapshot that a run is trying, from the sources' advice."""
@@ -55,10 +128,10 @@ class Deployment:
         # A run whose weights overflowed is refused when it acts, and must not stop the others here.
         return Source(name, replace(q, **parts), torch.as_tensor(weights).cpu().nan_to_num())
 
-    def _blend(self, run: int) -> Source:
-        chosen = [
-            self.sources[run][i] for i in np.flatnonzero(self.selectors[run].deployed.members[0]).tolist()
-        ]
+    def blend(self, run: int, policy: Policies) -> Source:
+        """Give the source, or the mean of several, that a policy starts from."""
+        options: list[Any] = [*self.sources[run], self.logged]
+        chosen = [options[i] for i in np.flatnonzero(policy.members[0]).tolist()]
         if len(chosen) == 1:
             return chosen[0]
         q, weights = Ensemble(tuple(x.q for x in chosen), "mean"), torch.cat([x.weights for x in chosen])
@@ -105,15 +178,31 @@ class Deployment:
     def state_dict(self) -> State:
         """Return the snapshots' own parts."""
         each = zip(self.policies, self.challengers, self.selectors, strict=True)
-        return {"snapshots": [[self._parts(a, x.deployed), self._parts(b, x.challenger)] for a, b, x in each]}
+        return {
+            "snapshots": [[self._parts(a, x.deployed), self._parts(b, x.challenger)] for a, b, x in each],
+            "planned": [[run, planned.state_dict()] for run, planned in sorted(self.planned.items())],
+            "copy": self.logged and self.logged.actor.spec(),
+        }
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`, after the selectors'."""
+        if spec := state["copy"]:
+            self.add_logged(
+                Source(COPY, policy=Network(MLP.from_spec(spec["q"]), torch.tensor(spec["weights"])))
+            )
         for run, (deployed, challenger) in enumerate(state["snapshots"]):
             selector = self.selectors[run]
             self.policies[run] = (
-                self.snapshot(run, selector.deployed, **deployed) if deployed else self._blend(run)
+                self.snapshot(run, selector.deployed, **deployed)
+                if deployed
+                else self.blend(run, selector.deployed)
             )
             self.challengers[run] = (
                 self.snapshot(run, selector.challenger, **challenger) if challenger else None
             )
+        self.planned = {
+            run: PlannedPolicy.from_state(
+                own, self.policies[run], self.spaces, self.ahead[run].dynamics.reward, self.ahead[run].sources
+            )
+            for run, own in state["planned"]
+        }

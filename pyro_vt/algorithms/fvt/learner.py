@@ -11,32 +11,60 @@ from scipy.special import softmax
 from torch import Tensor
 
 from pyro_vt.algorithms.fvt.advice import Advice, Advisers, has_values, is_greedy
+from pyro_vt.algorithms.fvt.budget import Budget
 from pyro_vt.algorithms.fvt.deployment import Deployment
-from pyro_vt.algorithms.fvt.features import Inputs, JointBasis
-from pyro_vt.algorithms.fvt.returns import CORRECTED, HUGE, Context, Policies, infer_returns
-from pyro_vt.algorithms.fvt.selection import DEPLOYED, Selector
+from pyro_vt.algorithms.fvt.dynamics import can_model
+from pyro_vt.algorithms.fvt.features import Inputs
+from pyro_vt.algorithms.fvt.logged import LOG_TRIALS, LoggedController
+from pyro_vt.algorithms.fvt.lookahead import LookAhead
+from pyro_vt.algorithms.fvt.planning import Reference
+from pyro_vt.algorithms.fvt.returns import (
+    AS_IT_IS,
+    CORRECTED,
+    HUGE,
+    LOOKING_AHEAD,
+    SPREAD,
+    Context,
+    Outlook,
+    Policies,
+    infer_returns,
+)
+from pyro_vt.algorithms.fvt.selection import DEPLOYED, Selector, looking_ahead
 from pyro_vt.algorithms.fvt.settings import FVTSettings
-from pyro_vt.algorithms.fvt.trials import Ending, TDErrors, Trials, Units, reference_of
+from pyro_vt.algorithms.fvt.trials import (
+    LONGEST_EPISODE,
+    Ending,
+    TDErrors,
+    Trials,
+    Units,
+    reference_of,
+)
 from pyro_vt.algorithms.fvt.values import PIECE, ValueBelief
 from pyro_vt.algorithms.inference import Blocks
 from pyro_vt.algorithms.q_learner import QLearner, sources_of
+from pyro_vt.core.display import progress
 from pyro_vt.core.learner import Follower, Setup, Steps
 from pyro_vt.core.memory import Memories
+from pyro_vt.core.settings import require_known
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
-from pyro_vt.models import CorrectedQ, Segment, value_of
+from pyro_vt.models import Segment
 
 FIRST_REBUILD, LONGEST_WAIT = 8, 1_024
 """Rebuilds come as the transitions double, and in the end this far apart."""
-SLOWING = 300
-"""Updates come one step further apart after each so many steps."""
+SLOWING, IDLE = 300, 4
+"""Updates come one step further apart after each so many steps, and so much further if unused."""
 SAMPLE = 256
 """Visited states that set the scales and the groups."""
 LOG_SWEEPS, LOG_BATCH = 60, 4_096
 """Passes over a log, and the rows in each update. A log of over two such batches gets fewer passes."""
+LONG_LOG = 10_000
+"""Rows beyond which a log gets a progress bar."""
 UNTRIED = 10
 """Horizons' worth of transitions that it takes to deploy a policy without a trial."""
+REFERENCES = 2
+"""Sources whose values are asked for at the end of a plan."""
 NOISES = 1.5
 """The return scale is at least this many times the noise in a trial's advantage."""
 NEGLIGIBLE = 0.2
@@ -56,7 +84,17 @@ class FVTLearner(QLearner):
     """Beliefs about values and about the candidates' returns, and the policy that is deployed."""
 
     settings_type = FVTSettings
-    parts = ("replay", "belief", "errors", "trials", "memories", "deviations", "next_rebuild", "waiting")
+    parts = (
+        "replay",
+        "belief",
+        "errors",
+        "trials",
+        "memories",
+        "deviations",
+        "logged",
+        "next_rebuild",
+        "waiting",
+    )
     any_actions = True
     settings: FVTSettings
 
@@ -79,17 +117,38 @@ class FVTLearner(QLearner):
         per_time = settings.criterion == "average"
         self.trials = Trials(setup.runs, count, setup.gamma, per_time=per_time, patience=settings.patience)
         self.selectors = [
-            Selector(self.advisers.greedy, settings, seed.rng("trust"), promised=self.advisers.promising)
-            for seed in setup.seeds
+            Selector(
+                self.advisers.greedy,
+                settings,
+                seed.rng("trust"),
+                promised=self.advisers.promising,
+                baseline=baseline,
+            )
+            for seed, baseline in zip(setup.seeds, _baselines(setup, settings), strict=True)
         ]
         self.belief = ValueBelief(self.advisers, settings, self.replay, self._components()[0])
         self.inference, self.model = self.belief.inference, self.belief.model
         self.deviations = torch.zeros_like(self.belief.mean())  # Of each trial's draw from a mean that moves.
         self.next_rebuild, self.waiting = FIRST_REBUILD, 0
-        self.deployment = Deployment(self.belief, self.selectors)
+        modelled = range(setup.runs if settings.lookahead and can_model(setup.spaces) else 0)
+        self.ahead = [LookAhead(setup, settings, run, self.memories) for run in modelled]
+        self.deployment = Deployment(self.belief, self.selectors, self.ahead)
+        self.budgets = [
+            Budget(
+                settings.budget,
+                LONGEST_EPISODE * self.trials.horizon,
+                x.baseline,
+                self.ahead[run] if self.ahead else None,
+            )
+            for run, x in enumerate(self.selectors)
+            if x.baseline is not None
+        ]
+        self.logged = LoggedController(self.deployment, self.budgets)
         self._seen: Seen | None = None
         for run, context in self.contexts(range(setup.runs)).items():
             self.trials.measure_by(run, context.weights, context.offset, context.scale)
+            if self.ahead and not self.budgets:
+                self.selectors[run].acting = looking_ahead(self.selectors[run].acting, context)
         self._follow()
 
     @contextmanager
@@ -103,7 +162,10 @@ class FVTLearner(QLearner):
         if self.advisers.greedy.any():
             each = [(x.corrected, x.shares, x.component) for x in self.selectors]
         else:
-            each = [(x.members, softmax(x.unbeaten), int(x.acting.members.argmax())) for x in self.selectors]
+            each = [
+                (x.members[: x.count], softmax(x.unbeaten), int(x.acting.members[0, :-1].argmax()))
+                for x in self.selectors
+            ]
         members, shares, component = map(np.array, zip(*each, strict=True))
         return members, shares, component
 
@@ -114,6 +176,9 @@ class FVTLearner(QLearner):
         self._bar = np.array([x.bar for x in self.selectors])
         self._unbeaten = np.array([x.unbeaten for x in self.selectors])
         self._learning = (self._acting.kind == CORRECTED) & ~self._acting.frozen
+        self._looking = np.flatnonzero(self._acting.kind == LOOKING_AHEAD).tolist()
+        for run in self._looking:
+            self.ahead[run].follow(self.deployment.blend(run, self.selectors[run].acting))
         self._weights: Tensor | None = None
         self._scored: tuple[Seen, Array] | None = None
         if self._seen is not None and self._seen.options is not None:
@@ -156,6 +221,7 @@ class FVTLearner(QLearner):
                 td[run],
                 scale[run] if 0 < scale[run] < HUGE else 1.0,
                 promised,
+                self.ahead[run].outlook() if self.ahead else Outlook(np.zeros(weights.shape[1] + 1)),
             )
             for run in runs
         }
@@ -177,6 +243,9 @@ class FVTLearner(QLearner):
             return self._scored[1]
         members = self._acting.members[:, :-1, None]
         scores = (np.where(members > 0, seen.advice.outputs[:, 0], 0) * members).sum(1)
+        for run in np.flatnonzero(self._acting.members[:, -1] * (self._acting.kind != CORRECTED)).tolist():
+            assert self.deployment.logged is not None
+            scores[run] = self.deployment.logged.actor.outputs(seen.obs[run, None], self.setup.spaces)[0]
         if self._learning.any():
             if self._weights is None:
                 self._weights = self.belief.mean() + self.deviations
@@ -190,12 +259,23 @@ class FVTLearner(QLearner):
     @torch.no_grad()
     def act(self, obs: Array, allowed: Array | None) -> Array:
         self.memories.see(obs)
-        return self.advisers.codec.choose(self._scores(self._look(obs, allowed)), allowed)
+        actions = self.advisers.codec.choose(scores := self._scores(self._look(obs, allowed)), allowed)
+        for run in self._looking:
+            state = obs[run], None if allowed is None else allowed[run], scores[run]
+            actions[run] = self.ahead[run].act(*state, self.replay.total, softmax(self._unbeaten[run]))
+        return actions
 
     @torch.no_grad()
     def observe(self, steps: Steps) -> None:
         followed = self.advisers.alike(self.act(steps.obs, steps.allowed), steps.action)
         now = self._look(steps.obs, steps.allowed)
+        if self._looking:
+            plain = self.advisers.alike(
+                self.advisers.codec.choose(self._scores(now), steps.allowed), steps.action
+            )
+            goes_on = followed & ~(steps.terminated | steps.truncated)
+            for run in self._looking:
+                self.ahead[run].advance(followed=goes_on[run], departed=not plain[run])
         self.memories.observe(steps)
         if self.memories.of:  # A controller may answer the same observation otherwise the next time.
             self._seen = None
@@ -209,14 +289,20 @@ class FVTLearner(QLearner):
             own_value = np.where(allowed, self._scores(later), -np.inf).max(-1)
             own_value *= corrected | (self._acting.members[:, :-1] @ self.advisers.greedy > 0)
         values = now.advice.values[:, 0], later.advice.values[:, 0]
-        endings = self.trials.step(steps, values, followed, own_value, self._learning, self._bar)
+        halted = self._account(steps, now.advice)
+        endings = self.trials.step(steps, values, followed, own_value, self._learning, self._bar, halted)
         if self.memories.of and (steps.terminated | steps.truncated).any():
             self._seen = None
 
         self.waiting += 1
         period = min(1 + self.replay.lived // SLOWING, self.settings.longest_period)
-        if self.waiting >= period or self.replay.total >= self.next_rebuild:
+        # Without Q-values no policy acts on the belief about values, which can then wait.
+        due = period if self.advisers.greedy.any() else min(IDLE * period, self.replay.lived)
+        if self.waiting >= due or self.replay.total >= self.next_rebuild:
             self.update(self.belief.batch(self.settings.refresh * period))
+        self._refit([run for run, ahead in enumerate(self.ahead) if self.replay.total >= ahead.next_fit])
+        for run in self._looking:
+            self.ahead[run].keep_up(self.replay)
         if endings:
             self._advance(endings)
         if self.replay.total >= self.next_rebuild:
@@ -224,6 +310,39 @@ class FVTLearner(QLearner):
                 self.belief.distil()
             self._rebuild()
             self._deploy_untried()
+
+    def _account(self, steps: Steps, advice: Advice) -> Array:
+        """Enter a step in each run's budget, and say which runs must go back to the baseline."""
+        halted, longest = np.zeros(self.setup.runs, bool), self.trials.longest
+        for run, budget in enumerate(self.budgets):
+            acting = self._acting.take(run)
+            exploring = acting.kind != AS_IT_IS or acting.members[budget.baseline] < 1
+            same = self.advisers.alike(advice.actions[run, 0, budget.baseline], steps.action[run])
+            ends = steps.terminated[run] or steps.truncated[run] or budget.age + 1 >= longest[run]
+            budget.step(
+                steps.obs[run],
+                steps.reward[run],
+                departed=bool(exploring and not same),
+                ends=ends,
+                terminated=steps.terminated[run],
+            )
+            halted[run] = exploring and budget.halted
+        return halted
+
+    def _refit(self, runs: list[int], *, logged: bool = False) -> None:
+        """Fit some runs' dynamics afresh. Plans end on the few sources' values that fit best."""
+        if not runs:
+            return
+        (units, fit), valued, gamma = self._fit(), self.advisers.valued, self.setup.gamma
+        best = np.argsort(np.argsort(np.where(valued, -fit, np.inf), kind="stable")) < REFERENCES
+        weights, offset = reference_of(units, fit, valued & best, gamma)
+        offset = offset if valued.any() else self.errors.level(gamma)
+        for run in runs:
+            if run not in self._looking:
+                self.ahead[run].follow(self.deployment.blend(run, self.selectors[run].leader))
+            reference = Reference(self.memories.sources[run], weights[run], float(offset[run]))
+            trust = self._unbeaten[run] + self._td(fit)[run, :-1]
+            self.ahead[run].refit(self.replay, reference, trust, in_use=run in self._looking, logged=logged)
 
     def update(self, batch: Segment) -> None:
         """Take one `SVI.step`."""
@@ -242,11 +361,15 @@ class FVTLearner(QLearner):
         challenged = []
         for run, context in self.contexts(endings).items():
             selector, ending = self.selectors[run], endings[run]
-            if ending is not None and ending.trial is not None and selector.credit(ending.trial, context):
+            departed = bool(self.ahead) and self.ahead[run].end_trial()
+            if ending and ending.trial and selector.credit(ending.trial, context, departed=departed):
                 self.errors.fade(run)
             # What is left of an episode makes a poor trial, so it goes to the most probable candidate.
             fresh, challenger = self.trials.whole[run] or not self.trials.episodic[run], selector.challenger
-            if selector.advance(ending, context, draw=draw and fresh):
+            if self.budgets:
+                self.budgets[run].guess = SPREAD * context.scale
+            allowance = self.budgets[run].allowance if self.budgets else HUGE
+            if selector.advance(ending, context, allowance, draw=draw and fresh):
                 self.deployment.renew(run)
             self.trials.measure_by(run, context.weights, context.offset, context.scale)
             challenged += [run] * bool(
@@ -288,8 +411,19 @@ class FVTLearner(QLearner):
     @torch.no_grad()
     def fit(self, log: Steps) -> None:
         self.replay.extend(log)
-        self._take_in(np.arange(-len(log.reward), 0) + len(self.replay), logged=True)
-        self._settle()
+        slots, runs = np.arange(-len(log.reward), 0) + len(self.replay), range(self.setup.runs)
+        with progress("Fitting", 1, shown=len(slots) > LONG_LOG) as advance:
+            self._take_in(slots, logged=True, advance=advance)
+            self.logged.imitate(log)
+            self._refit(list(range(len(self.ahead))), logged=True)
+            advance(0.1)
+            self._settle(advance)
+            latest = self._recalled(slots[-LOG_TRIALS * int(self.trials.longest.max()) :])
+            pieces = ((steps, now.advice, later.advice) for steps, now, later, _ in latest)
+            self.logged.credit(pieces, log, self.trials.alike(), self.contexts(runs))
+            for run, context in self.contexts(runs).items():
+                self.logged.deploy(run, context, self.replay)
+            self._advance(dict.fromkeys(runs), draw=False)
 
     def _recalled(self, slots: Array) -> Iterator[tuple[Steps, Seen, Seen, Array]]:
         """Ask the sources about transitions in the replay, a piece at a time."""
@@ -304,16 +438,17 @@ class FVTLearner(QLearner):
                 seen.append(Seen(obs, advice, *self.belief.basis.inputs(obs, advice, self._unbeaten)))
             yield steps, seen[0], seen[1], slots[start : start + PIECE]
 
-    def _take_in(self, slots: Array, *, logged: bool) -> None:
+    def _take_in(self, slots: Array, *, logged: bool, advance: Callable[[float], object] = float) -> None:
         """Learn from transitions that are already in the replay."""
         window = self.belief.window
         window.unlink(slice(None))
         window.reserve(len(window) + len(slots))
         for piece in self._recalled(slots):
             self._learn(*piece, logged=logged)
+            advance(0.3 * len(piece[-1]) / len(slots))
         window.unlink(slice(None))
 
-    def _settle(self) -> None:
+    def _settle(self, advance: Callable[[float], object] = float) -> None:
         """Bring both beliefs up to date with many new transitions, and try the most probable candidate."""
         self._rebuild()
         self._advance(dict.fromkeys(range(self.setup.runs)), draw=False)
@@ -321,12 +456,13 @@ class FVTLearner(QLearner):
             self.trials.restart(run, with_episode=True)
         rows = len(self.belief.window)
         sweeps = np.clip(2 * LOG_BATCH * LOG_SWEEPS // rows, LOG_SWEEPS // 6, LOG_SWEEPS)
-        for _ in range(sweeps * -(-rows // LOG_BATCH)):
+        for _ in range(updates := sweeps * -(-rows // LOG_BATCH)):
             self.update(self.belief.batch(LOG_BATCH))
+            advance(0.3 / updates)
         self._deploy_untried()
 
     def _deploy_untried(self) -> None:
-        if self.replay.total >= UNTRIED * self.trials.horizon:
+        if self.replay.total >= UNTRIED * self.trials.horizon and not self.budgets:
             self.deployment.without_trials(self.contexts(range(self.setup.runs)))
 
     def interrupt(self, run: int) -> None:
@@ -335,23 +471,28 @@ class FVTLearner(QLearner):
     def reset(self, run: int) -> None:
         self.trials.restart(run, with_episode=True)
         self.memories.reset(run)
+        if self.ahead:
+            self.ahead[run].advance(followed=False, departed=False)
+        if self.budgets:
+            self.budgets[run].abandon()
         self._seen = None
 
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
-        outputs = []
-        for run, (policy, rows) in enumerate(zip(self.deployment.policies, obs, strict=True)):
-            memory = self.memories.of.get((run, int(self.selectors[run].deployed.members.argmax())))
-            outputs.append(
-                policy.actor.outputs(rows, self.setup.spaces) if memory is None else memory.imagine(rows)
+        actions = []
+        for run, rows in enumerate(obs):
+            deployed = self.selectors[run].deployed
+            memory = self.memories.of.get((run, int(deployed.members.argmax())))
+            actions.append(
+                self.deployment.actions(run, rows, None if allowed is None else allowed[run], memory)
             )
-        return self.advisers.codec.choose(np.stack(outputs), allowed)
+        return np.stack(actions)
 
     def policy(self) -> Follower:
-        memories = Memories([[x] for x in self.deployment.policies], self.setup.spaces, private=True)
-        return memories.follower([0] * self.setup.runs)
+        return self.deployment.follower()
 
     def deployed(self, run: int) -> Source:
-        return self.deployment.policies[run]
+        planned = self.deployment.planned.get(run)
+        return self.deployment.policies[run] if planned is None else planned.distilled
 
     def values(self, obs: Tensor) -> Tensor:
         return torch.stack(
@@ -364,7 +505,16 @@ class FVTLearner(QLearner):
     def metrics(self) -> dict[str, Array]:
         trust = {f"trust/{position}": share for position, share in enumerate(self.trust().T)}
         corrected = 1 - np.array([x.uncorrected for x in self.selectors])
-        return self.inference.metrics() | trust | {"corrected": corrected}
+        metrics = self.inference.metrics() | trust | {"corrected": corrected}
+        if self.ahead:
+            metrics["lookahead"] = np.array(
+                [x.accuracy.horizon * (x.run in self._looking) for x in self.ahead]
+            )
+        if self.budgets:
+            metrics |= {
+                name: np.array([getattr(x, name) for x in self.budgets]) for name in ("spent", "left")
+            }
+        return metrics
 
     def sample_batch(self) -> Segment:
         """Return the argument of an `SVI.step`: the newest transitions, and the next older ones."""
@@ -375,21 +525,8 @@ class FVTLearner(QLearner):
         return self.belief.sample(count)
 
     def q_draws(self, weights: Tensor, obs: Array, actions: Array | None = None) -> Tensor:
-        """Give the optimal values under each draw: of `actions`, of every Discrete one, or the sources'."""
-        weights, basis = self.belief.optimal(weights), self.belief.basis
-        advice = self.belief.ask(obs, None)
-        if not isinstance(basis, JointBasis):
-            values = basis.q.combine(weights, *basis.inputs(obs, advice, self._unbeaten)[0])
-            return (
-                values
-                if actions is None
-                else value_of(values, torch.as_tensor(actions, device=values.device))
-            )
-        options = advice.actions if actions is None else actions[:, :, None]
-        if actions is None and not self.advisers.codec.shape:
-            options = np.tile(np.arange(self.setup.spaces.actions), (*obs.shape[:2], 1))
-        values = basis.q.combine(weights, *basis.of_actions(obs, advice, options))
-        return values if actions is None else values[..., 0]
+        """See `ValueBelief.q_draws`."""
+        return self.belief.q_draws(weights, obs, actions, self._unbeaten)
 
     def value_sampler(self, count: int) -> Callable[[Array, Array | None], Tensor]:
         return partial(self.q_draws, self.sample_weights(count))
@@ -427,19 +564,17 @@ class FVTLearner(QLearner):
 
     def blocks(self) -> Blocks:
         """Name the blocks of weights and their axes."""
-        q, names = self.belief.q, [self.setup.sources[0].names[i] for i in self.belief.basis.own]
-        if not isinstance(q, CorrectedQ):
-            return {"trust": {"base": names}, "correction": {"feature": q.width}}
-        bases = [*names, "(state value)", "(network)"]
-        return {"trust": {"base": bases}, "correction": {"action": q.heads, "feature": q.width}}
+        return self.belief.blocks()
 
     def true_gradients(self) -> AbstractContextManager[None]:
         """Do nothing: with its targets held, the model's gradients are already those of its density."""
         return nullcontext()
 
     def state_dict(self) -> State:
-        selectors = [selector.state_dict() for selector in self.selectors]
-        return super().state_dict() | self.deployment.state_dict() | {"selectors": selectors}
+        each = {
+            name: [x.state_dict() for x in getattr(self, name)] for name in ("selectors", "ahead", "budgets")
+        }
+        return super().state_dict() | self.deployment.state_dict() | each
 
     @torch.no_grad()
     def load_state_dict(self, state: State) -> None:
@@ -447,6 +582,9 @@ class FVTLearner(QLearner):
             selector.load_state_dict(selector.state_dict() | own)
         if "belief" in state:
             super().load_state_dict(state)
+            for name in ("ahead", "budgets"):
+                for part, own in zip(getattr(self, name), state[name], strict=True):
+                    part.load_state_dict(own)
         else:  # A migration gives only the experience, the trials and the deployed policy.
             self.replay.load_state_dict(state["replay"])
             self._take_in(self.replay.logged_slots, logged=True)
@@ -458,3 +596,12 @@ class FVTLearner(QLearner):
         self.deployment.load_state_dict(state)
         self._seen = None
         self._follow()
+
+
+def _baselines(setup: Setup, settings: FVTSettings) -> list[int | None]:
+    """Find the baseline among each run's sources."""
+    if settings.baseline is None:
+        return [None] * setup.runs
+    for sources in setup.sources:
+        require_known(settings.baseline, sources.names, "baseline")
+    return [sources.names.index(settings.baseline) for sources in setup.sources]

@@ -14,7 +14,7 @@ from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 from pyro_vt.models import Evidence, ReturnsModel
 
-AS_IT_IS, CORRECTED = 0, 1
+AS_IT_IS, CORRECTED, LOOKING_AHEAD = range(3)
 """The kinds of candidate."""
 MOST_TRIALS = 48
 """The trials that are remembered."""
@@ -43,6 +43,13 @@ class Policies(NamedTuple):
         """Select some."""
         return Policies._make(field[rows] for field in self)
 
+    def unaided(self) -> "Policies":
+        """Put the blend that it improves on in each look-ahead's place."""
+        looks = self.kind == LOOKING_AHEAD
+        return self._replace(
+            kind=np.where(looks, AS_IT_IS, self.kind), trained=np.where(looks, 1, self.trained)
+        )
+
     def joined(self, *others: "Policies") -> "Policies":
         """Append others."""
         return Policies._make(map(np.concatenate, zip(self, *others, strict=True)))
@@ -56,6 +63,30 @@ def same(first: Policies, second: Policies) -> Array:
     return alike
 
 
+class Outlook(NamedTuple):
+    """What a model of the dynamics expects.
+
+    Attributes:
+        imagined: The return in it of each source and of the logged controller, less the best one's, and
+            shrunk for its errors.
+        possible: Whether there is any looking ahead.
+        clarity: From 0 to 1, how far the gains that plans promise stand out from its measured errors.
+        gain: What looking ahead adds to a return.
+        credible: Whether that gain stands well clear of the model's errors.
+    """
+
+    imagined: Array
+    possible: bool = False
+    clarity: float = 0.0
+    gain: float = 0.0
+    credible: bool = False
+
+    def expected(self, policies: Policies) -> Array:
+        """Give what it adds to the prior mean of some policies' returns."""
+        imagined = policies.members @ self.imagined * (policies.kind != CORRECTED)
+        return imagined + self.gain * (policies.kind == LOOKING_AHEAD)
+
+
 class Context(NamedTuple):
     """What one run's trials are read by.
 
@@ -67,6 +98,7 @@ class Context(NamedTuple):
         td: The log likelihood of the TD errors under each source, and under none.
         scale: The return that is at stake in an episode.
         promised: Whether the reference value is the return that the sources expect.
+        outlook: Of its model of the dynamics.
     """
 
     step: int
@@ -76,6 +108,7 @@ class Context(NamedTuple):
     td: Array
     scale: float
     promised: bool
+    outlook: Outlook
 
 
 class Record:
@@ -105,7 +138,7 @@ class Record:
         policy makes room, and all that learn count as one policy there, except `kept`.
         """
         self.total += 1
-        self.practice += float(trial.weight @ (policy.kind > AS_IT_IS))
+        self.practice += float(trial.weight @ (policy.kind == CORRECTED))
         self.policies = self.policies.joined(policy)
         self.trials = Trial._make(map(np.concatenate, zip(self.trials, trial, strict=True)))
         own, rows, changed = np.flatnonzero(same(self.policies, policy)), np.arange(len(self)), False
@@ -133,8 +166,10 @@ class Record:
         middle = np.median(advantage)
         ordinary = max(2 * context.scale, 3 * np.median(abs(advantage - middle)))
         advantage = middle + ordinary * np.arcsinh((advantage - middle) / ordinary)
-        counted = same(self.policies, self.policies)[self.policies.kind == AS_IT_IS] * self.trials.weight
-        best = float((counted @ advantage / counted.sum(1)).max()) if len(counted) else 0.0
+        bases = self.policies.unaided()
+        counted = same(bases, bases)[bases.kind == AS_IT_IS] * self.trials.weight
+        unaided = advantage - context.outlook.expected(self.policies)
+        best = float((counted @ unaided / counted.sum(1)).max()) if len(counted) else 0.0
         return advantage, best
 
     def luck(self, context: Context) -> Array:
@@ -183,6 +218,13 @@ class ReturnsPosterior(NamedTuple):
         spread = np.sqrt(np.maximum(variance + variance[:, None] - 2 * self.covariance, 1e-300))
         return (self.mean[:, None] - self.mean) / spread + np.diag(np.full(len(variance), np.inf))
 
+    def risks(self, against: int) -> Array:
+        """Give how far each candidate may credibly fall short of one of them: by its mean and a deviation."""
+        variance = (
+            self.covariance.diagonal() + self.covariance[against, against] - 2 * self.covariance[against]
+        )
+        return np.maximum(self.mean[against] - self.mean + np.sqrt(np.maximum(variance, 0)), 0)
+
     def log_unbeaten(self, among: Any) -> Array:
         """Approximate the log probability that each of some candidates has their highest return.
 
@@ -201,7 +243,7 @@ def infer_returns(model: ReturnsModel, evidence: Evidence) -> ReturnsPosterior:
     unit = {"amplitude": one, "noise": one, "effects": torch.zeros_like(evidence.kind)}
     given = unit | {"best": torch.arange(count)}
     with pyro.validation_enabled(False), poutine.trace() as tracer, poutine.condition(data=given):
-        model(evidence)
+        expected = model(evidence)[:count].numpy()
     sites = tracer.trace.nodes
     kernel = sites["effects"]["fn"].covariance_matrix.numpy()
     precision = 1 / sites["trials"]["fn"].base_dist.scale.numpy()
@@ -209,7 +251,8 @@ def infer_returns(model: ReturnsModel, evidence: Evidence) -> ReturnsPosterior:
     # In this basis the trials are independent, whatever the two scales.
     spectrum, basis = np.linalg.eigh(kernel[count:, count:] * precision * precision[:, None])
     basis *= precision[:, None]
-    observed, spectrum = sites["trials"]["value"].numpy() @ basis, np.maximum(spectrum, 0)
+    surprise = sites["trials"]["value"] - sites["trials"]["fn"].base_dist.loc
+    observed, spectrum = surprise.numpy() @ basis, np.maximum(spectrum, 0)
 
     grid = evidence.guess.item() * GRID
     variance = grid[:, None, None] ** 2 * spectrum + grid[:, None] ** 2
@@ -222,7 +265,7 @@ def infer_returns(model: ReturnsModel, evidence: Evidence) -> ReturnsPosterior:
     variance = amplitude**2 * spectrum + noise**2
     cross = amplitude**2 * kernel[:count, count:] @ basis
     return ReturnsPosterior(
-        cross @ (observed / variance),
+        expected + cross @ (observed / variance),
         amplitude**2 * kernel[:count, :count] - cross / variance @ cross.T,
         (amplitude, noise),
         sites["best"]["fn"].logits.numpy(),

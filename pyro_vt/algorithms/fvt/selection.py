@@ -2,7 +2,7 @@
 
 The candidates are each source, blends of those that have Q-values, and the corrected policy on each of
 the latter. A corrected policy keeps learning, so what gets deployed is a *snapshot* of it, which must
-first earn its place in trials of its own.
+first earn its place in trials of its own. Looking ahead is tried in place of the blend that it improves on.
 """
 
 from typing import NamedTuple
@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import cdist
-from scipy.special import log_ndtr, logit, softmax
+from scipy.special import expit, log_ndtr, logit, softmax
 
 from pyro_vt.algorithms.fvt.returns import (
     AS_IT_IS,
     CORRECTED,
     HUGE,
+    LOOKING_AHEAD,
     SPREAD,
     Context,
     Policies,
@@ -43,6 +44,8 @@ FAITH = 40.0
 """Trials of learning policies that halve the hope in them. Twice as many of any halve the head start."""
 SNAPSHOT_TRIALS = 8
 """Trials after which a deployed snapshot gets fewer. One that leads it, not credibly, gets twice this."""
+FAIR, KEEN = 0.15, 4.0
+"""A model of this clarity has an even chance of a first trial. The rest counts so many deviations."""
 
 
 def groups(agreement: Array, states: int) -> tuple[Array, Array]:
@@ -69,23 +72,30 @@ def groups(agreement: Array, states: int) -> tuple[Array, Array]:
     return members / sizes[:, None], (1 - EVENLY) * mass + EVENLY / len(mass)
 
 
+def looking_ahead(blend: Policies, context: Context) -> Policies:
+    """Describe the look-ahead that improves on one blend."""
+    return blend._replace(kind=np.array([LOOKING_AHEAD]), trained=np.array([max(context.trained, 1)]))
+
+
 class Ranking(NamedTuple):
-    """What the trials say of the candidates. The last two are the deployed policy and its challenger.
+    """What the trials say of the candidates. The last three look ahead, are deployed, and challenge that.
 
     Attributes:
         candidates: The policies.
         posterior: Over their returns.
         level: The advantage that those are measured from.
         chances: That each listed candidate is tried next.
+        hopeful: The posterior, with what trying a correction may teach it.
     """
 
     candidates: Policies
     posterior: ReturnsPosterior
     level: float
     chances: Array
+    hopeful: ReturnsPosterior
 
 
-LISTED, DEPLOYED, CHALLENGER = slice(-2), -2, -1
+LISTED, AHEAD, DEPLOYED, CHALLENGER = slice(-3), -3, -2, -1
 
 
 class Selector:
@@ -96,11 +106,14 @@ class Selector:
         settings: Of the method.
         rng: Behind its draws.
         promised: As in `Context`.
+        baseline: The position of the source to start on and fall back on, if there is one.
 
     Attributes:
-        members: Of each candidate: first the sources, then blends, and last the corrected ones.
+        members: Of each candidate: the sources, any logged controller, blends, and last the corrected ones.
+        logged: Whether a copy of the logged controller is a candidate. It follows none of the sources.
         acting: The policy on trial.
         deployed: The policy that `predict` follows.
+        leader: The blend that was most probably the best.
         challenger: The latest snapshot. It is not `frozen` if there is none, or it has been deployed.
         bar: The advantage that the policy on trial must keep up with.
         unbeaten: The log probability, by returns alone, that each source earns the most of them.
@@ -109,18 +122,25 @@ class Selector:
         content: From 0 to 1, how nearly the best blend tried earns what the sources' values say.
     """
 
-    _POLICIES = ("acting", "deployed", "challenger")
-    _CANDIDATES = ("agreement", "members", "kind", "log_prior")
+    _POLICIES = ("acting", "deployed", "leader", "challenger")
+    _CANDIDATES = ("logged", "agreement", "members", "kind", "log_prior")
     _INFERRED = ("bar", "unbeaten", "shares", "uncorrected", "content")
 
     def __init__(
-        self, blendable: Array, settings: FVTSettings, rng: np.random.Generator, *, promised: bool
+        self,
+        blendable: Array,
+        settings: FVTSettings,
+        rng: np.random.Generator,
+        *,
+        promised: bool,
+        baseline: int | None,
     ) -> None:
         self.blendable, self.count, self.settings, self.rng = blendable, len(blendable), settings, rng
         self.model = ReturnsModel(settings.drift, settings.memory)
+        self.baseline, self.logged = baseline, False
         self.regroup(np.eye(self.count + 1), 0)
-        self.acting = self.deployed = self.challenger = self._policies(
-            [self.log_prior[self.kind == AS_IT_IS].argmax()], 0, 1
+        self.acting = self.deployed = self.leader = self.challenger = self._policies(
+            [self.log_prior[self.kind == AS_IT_IS].argmax() if baseline is None else np.intp(baseline)], 0, 1
         )
         self.record = Record(self.acting)
         self.bar, self.unbeaten = 0.0 if promised else -HUGE, np.zeros(self.count)
@@ -130,8 +150,11 @@ class Selector:
     def regroup(self, agreement: Array, states: int) -> None:
         """List the candidates, given the `agreement` between the sources and none over so many states."""
         own, count = np.flatnonzero(self.blendable), self.count
-        self.agreement, self.members = agreement, np.eye(count, count + 1)
-        self.kind, self.log_prior = np.zeros(count, int), np.full(count, -np.log(count))
+        self.agreement, self.members = agreement, np.eye(count + self.logged, count + 1)
+        self.kind, self.log_prior = (
+            np.zeros(len(self.members), int),
+            np.full(len(self.members), -np.log(count)),
+        )
         if not len(own):
             return
         means, mass = groups(agreement[np.ix_(own, own)], states)
@@ -164,12 +187,20 @@ class Selector:
             self._components_of(self.acting)[0] if self.acting.kind[0] == CORRECTED else self.shares.argmax()
         )
 
-    def credit(self, trial: Trial, context: Context) -> bool:
-        """Record a trial of the acting policy, and say whether it shows that the plant has changed."""
+    def credit(self, trial: Trial, context: Context, *, departed: bool) -> bool:
+        """Record a trial of the acting policy, and say whether it shows that the plant has changed.
+
+        A look-ahead that has not `departed` from its blend was a trial of that blend.
+        """
+        self.acting = self.acting if departed else self.acting.unaided()
         learning = (self.acting.kind > AS_IT_IS) & ~self.acting.frozen
         trained = np.where(learning, context.trained, self.acting.trained)
         policy = self.acting._replace(trained=trained, step=np.array([context.step]))
         return self.record.add(policy, trial, context, self.deployed)
+
+    def single(self, position: int, context: Context) -> Policies:
+        """Describe one source, or after them the logged controller's copy."""
+        return self._policies([np.intp(position)], context.step, 1)
 
     def evidence(self, context: Context) -> tuple[Evidence, Policies, float, float]:
         """Gather the model's argument, its candidates, the advantage that it measures from, and the scale.
@@ -178,20 +209,23 @@ class Selector:
         best blend has not far exceeded it. Otherwise it is expected to earn a little more than that blend.
         """
         rows = np.arange(len(self.kind))
-        if len(rows) > self.count + MOST_BLENDS:
+        if len(rows) > (single := self.count + self.logged) + MOST_BLENDS:
             scores = self.log_prior + self.members @ context.td
             scores += np.random.default_rng(context.step).gumbel(size=len(rows))
-            rows = np.append(rows[: self.count], self.count + np.argsort(-scores[self.count :])[:MOST_BLENDS])
-        present = self.deployed.joined(self.challenger)._replace(step=np.full(2, context.step))
+            rows = np.append(rows[:single], single + np.argsort(-scores[single:])[:MOST_BLENDS])
+        present = looking_ahead(self.leader, context).joined(self.deployed, self.challenger)
+        present = present._replace(step=np.full(3, context.step))
         candidates = self._policies(rows, context.step, context.trained).joined(present)
         (advantage, level), scale = self.record.advantages(context), context.scale
         if context.promised:
             level, scale = max(level - scale, 0), max(scale, -level)
         else:
             level += SPREAD**2 * scale
+        everyone = candidates.joined(self.record.policies)
         fields = (
-            *candidates.joined(self.record.policies),
-            np.append(self.log_prior[rows], [0, 0]),
+            *everyone,
+            context.outlook.expected(everyone),
+            np.append(self.log_prior[rows], [0, 0, 0]),
             candidates.members @ context.td,
             advantage - level,
             self.record.trials.weight,
@@ -202,7 +236,7 @@ class Selector:
         evidence = Evidence._make(
             torch.from_numpy(np.asarray(x, float)).nan_to_num(0, HUGE, -HUGE) for x in fields
         )
-        evidence.log_prior[DEPLOYED:] = -np.inf  # Those two may repeat listed ones.
+        evidence.log_prior[AHEAD:] = -np.inf  # Those three may repeat listed ones.
         return evidence, candidates, level, scale
 
     def rank(self, context: Context) -> Ranking:
@@ -212,11 +246,12 @@ class Selector:
         gets a bonus where the sources fall far short of their own values, and is held back where they do not.
         """
         evidence, candidates, level, scale = self.evidence(context)
-        posterior, learning = infer_returns(self.model, evidence), candidates.kind > AS_IT_IS
+        posterior, learning = infer_returns(self.model, evidence), candidates.kind == CORRECTED
         shortfall = np.clip(-posterior.mean / scale, 0, 1) * context.promised
         hope = self.settings.hope * scale * FAITH / (FAITH + self.record.practice)
-        tried = same(candidates, self.record.policies).any(1) & ~learning
-        self.content = max(1 - 2 * float(shortfall[tried if tried.any() else ~learning].min()), 0)
+        blends = candidates.kind == AS_IT_IS
+        tried = same(candidates, self.record.policies.unaided()).any(1) & blends
+        self.content = max(1 - 2 * float(shortfall[tried if tried.any() else blends].min()), 0)
         head_start = self.settings.head_start / (1 + self.record.total / (2 * FAITH))
         hopeful = posterior._replace(
             mean=posterior.mean + learning * (hope * shortfall**2 - (1 - self.content) * SPREAD * scale),
@@ -232,22 +267,31 @@ class Selector:
             shares, components = hopeful.best(corrected), self._components_of(candidates.take(corrected))
             chances[corrected] = chances[corrected].sum() * shares
             self.shares = np.bincount(components, shares, len(self.corrected))
-        return Ranking(candidates, posterior, level, chances)
+        rows = np.flatnonzero(blends[LISTED])
+        self.leader = candidates.take([rows[posterior.best(rows, self.settings.greed).argmax()]])
+        return Ranking(candidates, posterior, level, chances, hopeful)
 
-    def advance(self, ending: Ending | None, context: Context, *, draw: bool) -> bool:
+    def advance(self, ending: Ending | None, context: Context, allowance: float, *, draw: bool) -> bool:
         """Choose the next policy to try. Say whether the deployed policy changed.
 
         Args:
             ending: None if there is only other news, such as a log.
             context: What the trials are read by.
+            allowance: What the next trial may credibly lose. Below zero it goes to the baseline.
             draw: Otherwise the most probable candidate is next.
         """
-        candidates, posterior, level, chances = ranking = self.rank(context)
-        changed, learning = self._deploy(ranking), candidates.kind[LISTED] > AS_IT_IS
-        likelier = learning == (self.uncorrected < 0.5)
+        candidates, posterior, level, chances, _ = ranking = self.rank(context)
+        changed, learning = self._deploy(ranking, context), candidates.kind[LISTED] > AS_IT_IS
+        if self.baseline is not None:
+            affordable = posterior.risks(self.baseline)[LISTED] <= allowance
+            chances = (chances + 1e-200) * (affordable | (np.arange(len(chances)) == self.baseline))
+            chances /= chances.sum()
+        likelier = learning == (chances @ learning > 0.5)
         chosen = int(self.rng.choice(len(chances), p=chances) if draw else (chances * likelier).argmax())
         last = self.acting.kind[0] == CORRECTED and ending is not None and not ending.failed
-        if last and learning[chosen]:  # A correction that earns the sources' values keeps its sources.
+        if (
+            last and learning[chosen] and self.baseline is None
+        ):  # A correction that earns the sources' values keeps its sources.
             rows = np.flatnonzero(learning)
             kept = int(rows[cdist(self.acting.members, candidates.members[rows]).argmin()])
             chosen = kept if posterior.mean[kept] > -SPREAD * context.scale else chosen
@@ -263,8 +307,31 @@ class Selector:
             and self.content > 0
         ):
             self.bar = -HUGE  # Having earned its values, it is more likely in a hard episode than failing.
-        self.acting = self._frozen_or_learning(chosen, ranking, ending if draw else None)
+        if self._looks_ahead(chosen, ranking, context, allowance, draw=draw):
+            self.acting = looking_ahead(
+                self.leader if learning[chosen] else candidates.take([chosen]), context
+            )
+        else:
+            self.acting = self._frozen_or_learning(chosen, ranking, ending if draw else None)
         return changed
+
+    def _gain(self, ranking: Ranking) -> float:
+        """Give the lead of looking ahead over the blend that it improves on, in standard deviations."""
+        candidates = ranking.candidates
+        apart = cdist(candidates.members[AHEAD, None], candidates.members)[0] + HUGE * candidates.kind
+        return float(ranking.posterior.leads()[AHEAD, apart.argmin()])
+
+    def _looks_ahead(
+        self, chosen: int, ranking: Ranking, context: Context, allowance: float, *, draw: bool
+    ) -> bool:
+        """Draw whether to look ahead instead. A good model has a head start, which real returns can undo."""
+        outlook = context.outlook
+        if not outlook.possible or (1 - outlook.clarity) * ranking.posterior.scales[0] > allowance:
+            return False
+        lead = self._gain(ranking) + KEEN * (outlook.clarity - FAIR)
+        if ranking.candidates.kind[chosen] == CORRECTED:
+            lead = min(lead, ranking.hopeful.leads()[AHEAD, chosen])
+        return bool(expit(2 * (log_ndtr(lead) - log_ndtr(-lead))) > (self.rng.random() if draw else 0.5))
 
     def _frozen_or_learning(self, chosen: int, ranking: Ranking, ending: Ending | None) -> Policies:
         """Try a snapshot in a learning candidate's place, until it is known whether it should be deployed.
@@ -284,16 +351,17 @@ class Selector:
         if self.deployed.frozen[0] and self.rng.random() < min(SNAPSHOT_TRIALS / (1 + trials[0]), 1) ** 2 / 2:
             return self.deployed
         # A snapshot is taken only straight after a success, and where it stands a fair chance.
-        succeeded = self.acting.kind[0] > AS_IT_IS and not (self.acting.frozen[0] or ending.failed)
+        succeeded = self.acting.kind[0] == CORRECTED and not (self.acting.frozen[0] or ending.failed)
         if succeeded and ranking.posterior.leads()[chosen, DEPLOYED] > 0.5:
             self.challenger = policy._replace(members=self.acting.members, frozen=np.array([True]))
             return self.challenger
         return policy
 
-    def _deploy(self, ranking: Ranking) -> bool:
+    def _deploy(self, ranking: Ranking, context: Context) -> bool:
         """Deploy any policy that has stopped changing, has been tried, and is credibly better.
 
         TD errors count only against a deployed policy that has no trials, as after a change of the plant.
+        A look-ahead may also rest on a gain that is credible in its model, if the trials lean the same way.
         """
         candidates, leads, td = (
             ranking.candidates,
@@ -302,7 +370,20 @@ class Selector:
         )
         fixed = ((candidates.kind == AS_IT_IS) | candidates.frozen) & ~same(candidates, self.deployed)[:, 0]
         tried = same(candidates, self.record.policies) @ self.record.trials.weight >= 0.5
-        log_odds = log_ndtr(leads) - log_ndtr(-leads) + (td - td[DEPLOYED]) * ~tried[DEPLOYED]
+        looked = self.record.trials.weight @ (self.record.policies.kind == LOOKING_AHEAD) >= 0.5
+        tried |= candidates.kind == LOOKING_AHEAD
+        log_odds = (
+            log_ndtr(leads)
+            - log_ndtr(-leads)
+            + (td - td[DEPLOYED]) * ~tried[DEPLOYED] * (candidates.members[:, -1] == 0)
+        )
+        if context.outlook.credible and min(leads[AHEAD], self._gain(ranking)) > 0:
+            log_odds[AHEAD] = HUGE
+        # Each newer model is nearly the same policy, and is taken only now and then.
+        renewable = (
+            self.deployed.kind[0] != LOOKING_AHEAD or context.trained >= 1.5 * self.deployed.trained[0]
+        )
+        fixed[AHEAD] = looked and renewable and context.outlook.possible and context.outlook.gain > 0
         if len(credible := np.flatnonzero(fixed & tried & (log_odds > logit(self.settings.credibility)))):
             self.deployed = candidates.take([credible[log_odds[credible].argmax()]])
             if self.deployed.frozen[0]:
@@ -311,7 +392,9 @@ class Selector:
 
     def favourite(self, context: Context) -> Policies:
         """Return the blend that TD errors credibly prefer to the deployed policy, or else that policy."""
-        td = np.where(self.kind == AS_IT_IS, self.members @ context.td, -np.inf)
+        td = np.where(
+            (self.kind == AS_IT_IS) & (self.members[:, -1] == 0), self.members @ context.td, -np.inf
+        )
         credible = td - self.deployed.members[0] @ context.td > logit(self.settings.credibility)
         best = np.where(credible, self.log_prior + td, -np.inf).argmax()
         return self._policies([best], context.step, 1) if credible.any() else self.deployed

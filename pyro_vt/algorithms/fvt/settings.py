@@ -1,9 +1,12 @@
 """The settings of ``fvt``. None has units: scales come from the sources' values and the data."""
 
-from pydantic import Field
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
 
 from pyro_vt.algorithms.inference import InferenceSettings
 from pyro_vt.algorithms.q_learner import QSettings
+from pyro_vt.core.settings import import_object
 from pyro_vt.models import Criterion
 
 
@@ -30,6 +33,10 @@ class FVTSettings(QSettings, InferenceSettings):
         patience: Steps with no reward and no new high in its own value, after which a policy has stalled.
         greed: The power of a candidate's chance of being unbeaten, in a draw; 1 is Thompson sampling.
         credibility: The probability of being better at which a policy replaces the deployed one.
+        lookahead: The most steps to look ahead, as far as the model's accuracy allows; 0 for no model.
+        reward: Your own ``reward(obs, action, next_obs)``, for the model to use in place of a learned one.
+        baseline: The name of the source in use today. The agent starts on it, and falls back on it.
+        budget: The total reward by which it may expect to fall behind that. By default, a little.
     """
 
     lam: float = Field(0.35, ge=1e-3)
@@ -51,3 +58,25 @@ class FVTSettings(QSettings, InferenceSettings):
     patience: int = Field(8, ge=1)
     greed: float = Field(6.0, gt=0)
     credibility: float = Field(0.9, gt=0.5, lt=1)
+    lookahead: int = Field(25, ge=0, le=500)
+    reward: Any = None
+    baseline: str | None = None
+    budget: float | None = Field(None, ge=0)
+
+    @property
+    def known_reward(self) -> Any:
+        """The function that `reward` is or names."""
+        return import_object(self.reward) if isinstance(self.reward, str) else self.reward
+
+    @model_validator(mode="after")
+    def _has_baseline(self) -> Self:
+        if self.budget is not None and self.baseline is None:
+            raise ValueError("A budget needs baseline=, the name of the source that it is measured against.")
+        return self
+
+    @field_validator("reward")
+    @classmethod
+    def _is_code(cls, reward: Any) -> Any:
+        if not callable(import_object(reward) if isinstance(reward, str) else reward) and reward is not None:
+            raise ValueError("it must be a function of (obs, action, next_obs), or its module:name")
+        return reward

@@ -5,6 +5,8 @@ discounted return, plus a reference value where it ended, less that value where 
 from the sources' values, and takes out the luck of the starting state.
 """
 
+import copy
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -227,6 +229,11 @@ class Trials:
         self.episodic = np.zeros(runs, bool)  # An episode has ended.
         self.weights, self.offset, self.scale = np.zeros((runs, sources)), np.zeros(runs), np.zeros(runs)
 
+    @property
+    def longest(self) -> Array:
+        """The most steps in each run's trial."""
+        return np.where(self.episodic, LONGEST_EPISODE, LONGEST) * self.horizon
+
     def measure_by(self, run: int, weights: Array, offset: float, scale: float) -> None:
         """Set the reference value and the return scale by which a run's trial is judged while it lasts."""
         self.weights[run], self.offset[run], self.scale[run] = weights, offset, scale
@@ -239,6 +246,7 @@ class Trials:
         own_value: Array,
         learning: Array,
         bar: Array,
+        halted: Array,
     ) -> dict[int, Ending]:
         """Count one transition of each run, and return the trials that it ends.
 
@@ -249,6 +257,7 @@ class Trials:
             own_value: That policy's value of the next state. It can stall only where this is positive.
             learning: Whether the policy is still learning, and so may get itself out of a stall.
             bar: The advantage that it must keep up with.
+            halted: Whether it must end in any case.
         """
         self.origin = np.where((self.whole & (self.length == 0))[:, None], values[0], self.origin)
         behind = self._count(steps, values, bar)
@@ -259,8 +268,7 @@ class Trials:
 
         over = steps.terminated | steps.truncated
         self.episodic |= over
-        longest = np.where(self.episodic, LONGEST_EPISODE, LONGEST) * self.horizon
-        ended, endings = over | behind | stalled & ~learning | (self.length >= longest), {}
+        ended, endings = over | halted | behind | stalled & ~learning | (self.length >= self.longest), {}
         for run in np.flatnonzero(ended).tolist():
             failed = bool(stalled[run] | behind[run] & ~over[run])
             trial = self._finished(run, over[run], stalled[run], learning[run])
@@ -270,6 +278,22 @@ class Trials:
             endings[run] = Ending(trial if counts else None, failed)
             self.restart(run, with_episode=bool(over[run]))
         return endings
+
+    def alike(self) -> "Trials":
+        """Make trials that nothing stops early, with the same settings."""
+        trials = copy.deepcopy(self)
+        trials.scale[:] = 0
+        for run in range(len(self.scale)):
+            trials.restart(run, with_episode=True)
+        return trials
+
+    def replay(self, steps: Steps, now: Array, later: Array) -> Iterator[tuple[int, Trial]]:
+        """Yield the trials in another controller's transitions ``(runs, n)``, given the sources' values."""
+        zeros, never = np.zeros(len(now)), np.zeros(len(now), bool)
+        for row in range(now.shape[1]):
+            values = now[:, row], later[:, row]
+            endings = self.step(steps.take((slice(None), row)), values, ~never, zeros, never, zeros, never)
+            yield from ((run, ending.trial) for run, ending in endings.items() if ending.trial)
 
     def _count(self, steps: Steps, values: tuple[Array, Array], bar: Array) -> Array:
         """Add a step to each trial's sums, and say which trials have fallen behind."""

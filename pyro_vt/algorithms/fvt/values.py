@@ -19,7 +19,7 @@ from pyro_vt.algorithms.fvt.natural import (
 )
 from pyro_vt.algorithms.fvt.settings import FVTSettings
 from pyro_vt.algorithms.fvt.window import Window
-from pyro_vt.algorithms.inference import Inference, custom_prior
+from pyro_vt.algorithms.inference import Blocks, Inference, custom_prior
 from pyro_vt.algorithms.optim import AdamSGD
 from pyro_vt.core.learner import Steps
 from pyro_vt.core.replay import Replay
@@ -27,7 +27,7 @@ from pyro_vt.core.runtime import TorchStreams
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
 from pyro_vt.guides import SITE, RegressionGuide
-from pyro_vt.models import FunctionSpaceModel, Segment, trust_prior
+from pyro_vt.models import CorrectedQ, FunctionSpaceModel, Segment, trust_prior, value_of
 from pyro_vt.models.function_space import CORRECTION_SCALE
 
 PIECE = 512
@@ -303,6 +303,31 @@ class ValueBelief:
             + shift
             + torch.einsum("rdk,krs->drs", torch.stack([x - x.mean(0) for x in mix]), carried) / CARRIED**0.5
         )
+
+    def q_draws(self, weights: Tensor, obs: Array, actions: Array | None, trust: Array) -> Tensor:
+        """Give the optimal values under each draw: of `actions`, of every Discrete one, or the sources'."""
+        weights, basis = self.optimal(weights), self.basis
+        advice = self.ask(obs, None)
+        if not isinstance(basis, JointBasis):
+            values = basis.q.combine(weights, *basis.inputs(obs, advice, trust)[0])
+            return (
+                values
+                if actions is None
+                else value_of(values, torch.as_tensor(actions, device=values.device))
+            )
+        options = advice.actions if actions is None else actions[:, :, None]
+        if actions is None and not self.advisers.codec.shape:
+            options = np.tile(np.arange(self.advisers.spaces.actions), (*obs.shape[:2], 1))
+        values = basis.q.combine(weights, *basis.of_actions(obs, advice, options))
+        return values if actions is None else values[..., 0]
+
+    def blocks(self) -> Blocks:
+        """Name the blocks of weights and their axes."""
+        q, names = self.q, [self.advisers.setup.sources[0].names[i] for i in self.basis.own]
+        if not isinstance(q, CorrectedQ):
+            return {"trust": {"base": names}, "correction": {"feature": q.width}}
+        bases = [*names, "(state value)", "(network)"]
+        return {"trust": {"base": bases}, "correction": {"action": q.heads, "feature": q.width}}
 
     def state_dict(self) -> State:
         """Return the features, the window and the guide."""

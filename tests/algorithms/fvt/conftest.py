@@ -97,7 +97,7 @@ def tables(env, *values):
 
 
 def agent_of(env, *values, seed=0, **settings):
-    return vt.Agent(env, tables(env, *values), seed=seed, **{"fourier_pairs": 4} | settings)
+    return vt.Agent(env, tables(env, *values), seed=seed, **{"fourier_pairs": 4, "lookahead": 0} | settings)
 
 
 def log_of(env, policy, rows):

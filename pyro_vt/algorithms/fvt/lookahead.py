@@ -1,0 +1,388 @@
+"""One run's look-ahead: when its model is fitted, when it plans, and what it says of the sources."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pyro_vt.algorithms.fvt.advice import is_greedy
+from pyro_vt.algorithms.fvt.dynamics import Accuracy, DynamicsBelief, experience
+from pyro_vt.algorithms.fvt.planning import (
+    BIAS,
+    GAIN,
+    OVERRIDE,
+    SHIFT,
+    PlannedPolicy,
+    Planner,
+    Plans,
+    Reference,
+)
+from pyro_vt.algorithms.fvt.returns import Outlook
+from pyro_vt.algorithms.fvt.settings import FVTSettings
+from pyro_vt.algorithms.fvt.simulator import Simulator
+from pyro_vt.algorithms.fvt.sparse import spread_out
+from pyro_vt.core.learner import Setup, Steps
+from pyro_vt.core.memory import Memories, branches
+from pyro_vt.core.replay import Replay
+from pyro_vt.core.source import Source
+from pyro_vt.core.spaces import Array
+from pyro_vt.core.storage import State
+
+PLANS, SEARCH_DRAWS, FINALISTS, CHECK_DRAWS = 30, 2, 3, 8
+"""The plans of a round and the draws under which each is imagined; then the same for the best few."""
+CHANGES = [0.4, 0.25, 0.1, 0.125, 0.125]
+"""How often each kind of change to a plan is tried."""
+RIVALS = 4
+"""One round in so many also tries another source."""
+PAUSES = 2, 8
+"""Steps between rounds. They grow while rounds find little, and without a plan up to the horizon."""
+LITTLE = 0.006
+"""A gain of this many standard deviations of the reward, for each step of the horizon."""
+DEPLOYED_PLANS, DRAWS = 20, 4
+"""The plans and the draws that a deployed look-ahead keeps. Sources are compared under as many."""
+WARY = 2.0
+"""The caution of a look-ahead that is to stay near its data."""
+MARGIN, UNSEEN = 2.0, 0.3
+"""What a plan must gain, in errors of a return as measured on seen transitions, plus those on unseen ones."""
+FIRST_FIT, GROWTH, UPDATES = 6, (0.2, 1.5), 3
+"""Transitions before the first fit; their growth between fits, in use and out of it; and Adam's steps."""
+RECENT = 512
+"""The latest transitions, on which errors are measured."""
+REHEARSED, STATES = 8, 12
+"""The most sources that are rolled out to compare them, and from how many states."""
+SPARSE = 0.85
+"""Rewards are sparse if more than this share of them are zero."""
+DEPARTED = 0.1
+"""The share of a trial's steps that must leave the base for it to count as looking ahead."""
+CHANGED = 32
+"""If most of so many latest steps contradict the model, the plant has changed, and it starts afresh."""
+MEMORY = 256
+"""Rounds over which the gain that plans promise is averaged."""
+
+
+class Decision(NamedTuple):
+    """What a step adds to the search, which counts only once the step has been taken.
+
+    Attributes:
+        plan: The best one so far.
+        pause: Steps between rounds.
+        wait: Steps until the next.
+        promised: Sums, which fade, of 1, of the chosen plan's gain, and of that gain's standard error.
+    """
+
+    plan: Plans
+    pause: int
+    wait: int
+    promised: Array
+
+
+class LookAhead:
+    """A belief about dynamics, and a plan that is improved in it from step to step.
+
+    Attributes:
+        logged: The copy of the logged controller, if there is one.
+        base: The policy that plans improve on. In plans, these two have positions after the sources'.
+        accuracy: As last measured. Before that, the model has the benefit of the doubt.
+        error: Of a return, on transitions that the model had not yet seen, if that is greater.
+        sparse: Whether rewards are so rare that a correction of the values is left to find them.
+        imagined: As in `Outlook`.
+        lasting: The source, gain and bias that did best in those rollouts.
+        lead: What that credibly gains over the base. Where it does, it takes the base's place.
+    """
+
+    _NUMBERS = (
+        "lead",
+        "error",
+        "departures",
+        "changed_at",
+        "sparse",
+        "next_fit",
+        "next_rehearsal",
+        "known",
+        "fitted_at",
+    )
+
+    def __init__(self, setup: Setup, settings: FVTSettings, run: int, memories: Memories) -> None:
+        self.settings, self.run, self.memories, self.spaces = settings, run, memories, setup.spaces
+        self.sources, self.seed = memories.sources[run], setup.seeds[run]
+        self.gamma = 1.0 if settings.criterion == "average" else setup.gamma
+        self.dynamics = DynamicsBelief(setup.spaces, self.seed, settings.known_reward)
+        self.reference = Reference(self.sources, np.zeros(len(self.sources)), 0.0)
+        self.accuracy, self.imagined = Accuracy(0, 0.0, 0.0, 0.0), np.zeros(len(self.sources) + 1)
+        self.lead = self.error = self.departures = 0.0
+        self.changed_at, self.sparse = 0, False
+        self._correctable = settings.reward is None and any(map(is_greedy, self.sources))
+        self.logged: Source | None = None
+        self.base, self.lasting = self.sources[0], self._plain(0)
+        self.decision = Decision(self.lasting, PAUSES[0], 0, np.zeros(3))
+        self.next_fit, self.next_rehearsal, self.known, self.fitted_at = FIRST_FIT, 4 * FIRST_FIT, 0, 0
+        self._aged: Simulator | None = None
+        self._pending: tuple[bytes, Decision] | None = None
+
+    def _plain(self, position: int) -> Plans:
+        return Plans.plain(position, self.settings.lookahead, self.spaces.action_codec.example.size)
+
+    @property
+    def options(self) -> list[Source]:
+        """The policies that plans can follow, by position."""
+        return [*self.sources, self.logged or self.base, self.base]
+
+    @property
+    def position(self) -> int:
+        """The base's."""
+        return next(position for position, x in enumerate(self.options) if x is self.base)
+
+    def follow(self, base: Source) -> None:
+        """Improve on another policy from now on."""
+        self.base, self._pending = base, None
+
+    def branches(self, position: int, count: int, *, fresh: bool = False) -> Callable[[Array], Array]:
+        """Give an option's outputs along imagined futures, with its real memory unless it is `fresh`."""
+        memory = None if fresh else self.memories.of.get((self.run, position))
+        return branches(self.options[position], self.spaces, count, memory)
+
+    @property
+    def useful(self) -> bool:
+        """Whether the model is good enough to plan in."""
+        return self.accuracy.horizon > 1 and not self.sparse
+
+    @property
+    def little(self) -> float:
+        """A gain that is not worth the search."""
+        return LITTLE * self.accuracy.horizon * float(self.dynamics.kept.reward.std())
+
+    @property
+    def _stuck(self) -> bool:
+        """Whether no plan has yet gained on sources that have no values."""
+        return not (self.decision.promised[1] > 0 or self.reference.weights.any())
+
+    def outlook(self) -> Outlook:
+        """Say what the model expects of the sources, and of looking ahead."""
+        count, gain, doubt = self.decision.promised
+        gain, doubt, error = max(gain, 0) / (count + 1) + self.lead, doubt / (count + 1), self.accuracy.error
+        if not self.useful:
+            return Outlook(self.imagined, possible=not (self.dynamics.fitted or self.sparse), clarity=1.0)
+        clarity = gain / (gain + error + self.little + 1e-300) if count and not self._stuck else 1.0
+        return Outlook(
+            self.imagined, True, clarity, clarity * gain, gain > 2 * doubt + self.error / 2 + self.little
+        )
+
+    def planner(self, rng: np.random.Generator, draws: int) -> Planner:
+        """Judge plans under some draws, as far ahead and as warily as the measured errors allow."""
+        return Planner(
+            self.dynamics.simulator.some(rng, draws),
+            self.reference,
+            self.gamma,
+            self.accuracy.horizon,
+            MARGIN * self.accuracy.error + UNSEEN * self.error,
+            self.accuracy.value_error,
+            self.dynamics.kept.next_obs.std(0) + 1e-30,
+        )
+
+    def act(self, obs: Array, allowed: Array | None, outputs: Array, step: int, trust: Array) -> Array:
+        """Give the packed action for one real state, changing nothing.
+
+        Args:
+            obs: The state.
+            allowed: What is allowed there, or None.
+            outputs: The base's.
+            step: Fixes the random draws.
+            trust: In each source, by which others are tried.
+        """
+        if not np.isfinite(outputs).all():  # No plan may hide that from the user.
+            return self.spaces.action_codec.choose(outputs, allowed)
+        key = obs.tobytes() + (b"" if allowed is None else allowed.tobytes())
+        if self._pending is None or self._pending[0] != key:
+            decision = self.decision
+            if not self.useful:
+                decision = decision._replace(plan=self._plain(self.position))
+            elif decision.wait <= 0:
+                decision = self._round(obs, allowed, step, trust)
+            self._pending = key, decision
+        plan = self._pending[1].plan
+        if (position := int(plan.source[0])) != self.position:
+            outputs = self.branches(position, 1)(obs[None])[0]
+        return plan.actions(self.spaces, outputs[None], 0, allowed)[0]
+
+    def _round(self, obs: Array, allowed: Array | None, step: int, trust: Array) -> Decision:
+        """Weigh the default, the base, the last plan, and changes to them."""
+        rng = np.random.default_rng(self.seed.integer("plans", step))
+        (plan, pause, _, promised), horizon = self.decision, self.accuracy.horizon
+        base, count = self._plain(self.position), PLANS - 3
+        parents = (self.lasting if self.lead else base).joined(base, plan)
+        kind, start = rng.choice(len(CHANGES), count, p=CHANGES), rng.uniform(-0.5, 1, count).clip(0) ** 2
+        changed = parents.take(rng.choice(3, count, p=[0.15, 0.15, 0.7]))
+        plans = parents.joined(changed.mutated(rng, self.spaces, kind, start * horizon // 1, horizon))
+        if rng.integers(RIVALS) == 0:
+            rival = int(rng.choice(len(trust), p=(trust + 1 / len(trust)) / 2))
+            plans = plans.take(slice(-2)).joined(plan._replace(source=np.array([rival])), self._plain(rival))
+        state = obs[None], None if allowed is None else allowed[None], self.branches, rng
+        little = self.little
+        search, planner = (
+            self._exploring(replace(self.planner(rng, x), anchors=2), step)
+            for x in (SEARCH_DRAWS, CHECK_DRAWS)
+        )
+        rough = (gains := search.gains(plans, *state)).mean(0)[0]
+        # The best of many noisy estimates is too high, so a new plan must win again under more draws.
+        if rough.max() > rough[2] + little / 2:
+            plans = plans.take([0, 1, 2, *(3 + np.argsort(-rough[3:])[:FINALISTS])])
+            gains = planner.gains(plans, *state)
+            merits = planner.merits(gains)[0]
+            best, found = int(merits.argmax()), merits.max() - merits[:3].max() > little
+        else:
+            best, found = 2, False
+        gain = gains[:, 0, best]
+        pause = PAUSES[0] if found else min(pause + 1, PAUSES[1] if gain.any() else horizon)
+        promised = (1 - 1 / MEMORY) * promised + [1, gain.mean(), gain.std() / len(gain) ** 0.5]
+        return Decision(plans.take([best]), pause, min(pause, horizon), promised)
+
+    def _exploring(self, planner: Planner, step: int) -> Planner:
+        """Hold one draw of the reward for a while, where no source's values say where the reward lies.
+
+        If no plan has yet gained, hold one of the dynamics too. A rule's own actions may never show theirs.
+        """
+        if self.reference.weights.any():
+            return planner
+        whole, own = self.dynamics.simulator, planner.simulator
+        drawn = whole.take([1 + step // self.settings.lookahead % (whole.draws - 1)] * own.draws)
+        stuck = self._stuck and step >= CHANGED
+        return replace(planner, simulator=drawn if stuck else replace(own, payoff=drawn.payoff))
+
+    def advance(self, *, followed: bool, departed: bool) -> None:
+        """Move past a real step. Say whether it `followed` the plan within an episode, and left the base."""
+        self.departures += 1 - DEPARTED if departed else -DEPARTED
+        plan, pause, wait, promised = self.decision if self._pending is None else self._pending[1]
+        later = (
+            (plan.later(), pause, wait - 1) if followed else (plan.lasting(), max(pause // 4, PAUSES[0]), 0)
+        )
+        self.decision, self._pending = Decision(*later, promised), None
+
+    def end_trial(self) -> bool:
+        """Say whether the steps since the last call left the base often enough to be another policy's."""
+        departed, self.departures = self.departures > 0, 0.0
+        return departed
+
+    def experience(self, replay: Replay) -> Steps:
+        """Return the transitions of the plant as it now is."""
+        if self.changed_at:
+            return replay.steps(
+                replay.latest(min(replay.lived - self.changed_at, self.settings.window)), self.run
+            ).take(0)
+        return experience(replay, self.run, self.settings.window)
+
+    def keep_up(self, replay: Replay) -> None:
+        """Take in the latest steps, every few. If they contradict the model, refit it soon."""
+        if self.useful and (fresh := replay.lived - self.known) >= min(2 + replay.total // 50, 16):
+            steps = replay.steps(replay.latest(min(fresh, self.settings.window)), self.run).take(0)
+            if self.dynamics.add(steps) > 0.5:
+                self.next_fit = min(self.next_fit, replay.total + CHANGED)
+            self.known = replay.lived
+
+    def refit(
+        self, replay: Replay, reference: Reference, trust: Array, *, in_use: bool, logged: bool
+    ) -> None:
+        """Fit the model afresh and measure its errors. Now and then, roll the sources out in it."""
+        if logged:
+            self.changed_at = 0
+        elif replay.lived - self.changed_at >= CHANGED and replay.total > 4 * CHANGED:
+            latest = replay.steps(replay.latest(CHANGED), self.run).take(0)
+            if self.dynamics.fitted and self.dynamics.add(latest) > 0.75:
+                self.changed_at, self.next_rehearsal, self.lead = replay.lived - CHANGED, 0, 0.0
+                self.lasting, self._aged = self._plain(self.position), None
+        steps, self.reference = self.experience(replay), reference
+        rows, unseen = len(steps.reward), 0.0
+        self.sparse = self._correctable and bool((steps.reward == 0).mean() > SPARSE)
+        if self.sparse:
+            self.next_fit, self.imagined = replay.total + rows // 2, 0 * self.imagined
+            return
+        measure = partial(
+            self.dynamics.accuracy,
+            most=self.settings.lookahead,
+            gamma=self.gamma,
+            value=partial(reference, spaces=self.spaces),
+        )
+        if self._aged is not None and not logged:  # Errors on its own transitions flatter a model.
+            self.dynamics.simulator = self._aged
+            unseen = measure(steps.take(slice(self.fitted_at - replay.lived, None)), stretches=32).error
+        self.dynamics.rebuild(steps, None if logged else UPDATES * (2 - in_use))
+        self.accuracy = measure(
+            steps if logged else steps.take(slice(-RECENT, None)), stretches=256 if logged else 48
+        )
+        if self.settings.criterion == "average" and np.ptp(
+            steps.duration
+        ):  # The model counts steps, not time.
+            self.accuracy = self.accuracy._replace(horizon=0)
+        self.error, self._aged = max(self.accuracy.error, unseen), self.dynamics.simulator.take([0])
+        self.known, self.fitted_at, self._pending = replay.lived, replay.lived, None
+        self.next_fit = replay.total + max(int(rows * GROWTH[not (in_use and self.useful)]), 2)
+        if not self.useful:
+            self.imagined, self.lead = np.zeros(len(self.sources) + 1), 0.0
+        elif logged or replay.total >= self.next_rehearsal - rows // 4 * bool(self.lead):
+            self.next_rehearsal = replay.total + rows // 2
+            likely = np.argsort(-trust, kind="stable")[:REHEARSED].tolist()
+            self._rehearse(likely + [len(self.sources)] * (self.logged is not None))
+
+    def _rehearse(self, positions: Sequence[int]) -> None:
+        """Roll out some options from far-flung states, and the base with lasting changes such as reversal."""
+        rng, kept = self.dynamics.rng, self.dynamics.kept
+        starts = spread_out(self.dynamics.batch(kept).inputs.numpy(), STATES)
+        base, kind = self._plain(self.position), np.tile([GAIN, BIAS], 2)
+        known = base.joined(self.lasting, self.decision.plan.lasting(), base._replace(gain=-base.gain))
+        changed = known.take([int(self.lead > 0)] * len(kind)).mutated(rng, self.spaces, kind, 0 * kind, 0)
+        plans = known.joined(changed, *map(self._plain, positions))
+        planner = replace(self.planner(rng, DRAWS), margin=0.0, value_error=0.0)
+        allowed = None if kept.allowed is None else kept.allowed[starts]
+        gains = planner.gains(plans, kept.obs[starts], allowed, partial(self.branches, fresh=True), rng)
+        # Errors of the values, unlike the model's, average out over the states.
+        luck = gains.mean(0).std(0) / len(starts) ** 0.5
+        merits = planner.merits(gains.mean(1, keepdims=True))[0] - luck
+        merits[2:] -= self.accuracy.error + self.little  # What a newcomer must gain.
+        best = int(merits.argmax())
+        self.lasting, self.lead = plans.take([best]), float(gains[..., best].mean())
+        own = gains[..., -len(positions) :]
+        own = own - own.mean(-1, keepdims=True)
+        means = own.mean((0, 1))
+        error = own.mean(1).var(0).mean() + (own.mean(0).var(0).mean() + self.error**2) / len(starts)
+        self.imagined = np.zeros(len(self.sources) + 1)
+        self.imagined[positions] = max(1 - error / (means.var() + 1e-300), 0) * means
+        self.imagined -= self.imagined.max()
+
+    def snapshot(self, base: Source, *, bold: bool = True) -> PlannedPolicy:
+        """Fix the model as it stands, and a set of plans whose changes all begin at once.
+
+        If `bold`, they start from whatever did best when the options were rolled out. Otherwise they start
+        from `base`, and leave it only where the draws agree closely, which is near the data.
+        """
+        rng, kind = self.seed.rng("deployed plans"), np.resize([OVERRIDE, SHIFT], DEPLOYED_PLANS - 1)
+        first = self.lasting if bold else self._plain(len(self.sources) + 1)
+        source = [*self.sources, self.logged or base, base][int(first.source[0])]
+        first, planner = first._replace(source=np.zeros(1, int)), self.planner(rng, DRAWS)
+        changed = first.take([0] * len(kind)).mutated(rng, self.spaces, kind, 0 * kind, self.accuracy.horizon)
+        planner = planner if bold else replace(planner, caution=WARY)
+        return PlannedPolicy(planner, source, first.joined(changed), self.dynamics.kept.obs)
+
+    def state_dict(self) -> State:
+        """Return the belief and the search. The base must be given again."""
+        plan, *search = self.decision
+        return {
+            "dynamics": self.dynamics.state_dict(),
+            "reference": [self.reference.weights, self.reference.offset],
+            "accuracy": list(self.accuracy),
+            "imagined": self.imagined,
+            "plans": [list(plan), list(self.lasting)],
+            "search": search,
+            "numbers": {name: getattr(self, name) for name in self._NUMBERS},
+            "aged": self._aged and self._aged.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore `state_dict`."""
+        self.dynamics.load_state_dict(state["dynamics"])
+        self.reference = Reference(self.sources, *state["reference"])
+        self.accuracy, self.imagined = Accuracy(*state["accuracy"]), state["imagined"]
+        plan, self.lasting = (Plans(*x) for x in state["plans"])
+        self.decision, self._pending = Decision(plan, *state["search"]), None
+        vars(self).update({name: state["numbers"][name] for name in self._NUMBERS})
+        self._aged = state["aged"] and Simulator.from_state(state["aged"], self.spaces, self.dynamics.reward)

@@ -1,0 +1,289 @@
+import math
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pyro
+import pytest
+import torch
+
+import pyro_vt as vt
+
+WANTED = 0.7
+
+
+class Tank(gym.Env):
+    """Keeps half its level at each step, and gains what is pumped. The reward is minus the miss, squared."""
+
+    observation_space = gym.spaces.Box(0, 2, (1,))
+
+    def __init__(self, actions=None, *, pump=0.5, noise=0.0, length=20, mask=None):
+        self.action_space = actions or gym.spaces.Box(0, 1, (1,))
+        self.pump, self.noise, self.length, self.taken = pump, noise, length, []
+        self.info = {} if mask is None else {"action_mask": np.array(mask)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level, self.age = self.np_random.uniform(0.2, 0.8), 0
+        return np.float32([self.level]), self.info
+
+    def step(self, action):
+        self.taken.append(action)
+        share = np.mean(action) / (1 if isinstance(self.action_space, gym.spaces.Box) else 4)
+        self.level = float(
+            np.clip(self.level / 2 + self.pump * share + self.noise * self.np_random.normal(), 0, 2)
+        )
+        self.age += 1
+        return (
+            np.float32([self.level]),
+            -((self.level - WANTED) ** 2),
+            False,
+            self.age == self.length,
+            self.info,
+        )
+
+
+def steady(share):
+    """A rule that holds the level at about `share`, and leans against any miss."""
+    return lambda obs: np.clip([share + (share - obs[0]) / 2], 0, 1)
+
+
+def steady_return(share, steps=20):
+    """Its expected return. The miss from `share` falls to a quarter at each step."""
+    left = 0.25 ** np.arange(1, steps + 1)
+    return -np.sum((share + left * (0.5 - share) - WANTED) ** 2 + left**2 * 0.03)
+
+
+def agent_for(env, rules=None, **settings):
+    sources = vt.Sources.from_policies(rules or {"low": steady(0.4)}, env)
+    return vt.Agent(env, sources, **{"seed": 0, "gamma": 0.9, "lookahead": 6, "fourier_pairs": 4} | settings)
+
+
+def log_of(rule, rows=400, stray=0.0, **options):
+    env, rng, found = Tank(**options), np.random.default_rng(0), []
+    obs, _ = env.reset(seed=0)
+    for _ in range(rows):
+        action = rng.random(1) if rng.random() < stray else rule(obs)
+        later, reward, _, truncated, _ = env.step(action)
+        found.append((obs[0], action[0], reward, later[0], truncated))
+        obs = env.reset()[0] if truncated else later
+    frame = pd.DataFrame(found, columns=["s", "action", "reward", "s2", "truncated"])
+    return vt.Transitions.from_frame(frame, obs=["s"], next_obs=["s2"])
+
+
+def earned(policy, episodes=5):
+    env, total = Tank(), 0.0
+    for seed in range(episodes):
+        obs, truncated = env.reset(seed=seed)[0], False
+        while not truncated:
+            obs, reward, _, truncated, _ = env.step(policy(obs))
+            total += reward
+    return total / episodes
+
+
+@pytest.fixture(scope="module")
+def learned():
+    agent = agent_for(Tank())
+    agent.learn(200)
+    return agent
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    rules = {"lowest": steady(0.25), "low": steady(0.4), "good": steady(0.55)}
+    agent = agent_for(Tank(noise=0.01), rules)
+    agent.fit(log_of(steady(0.45), stray=0.2, noise=0.01))
+    return agent, agent.forecast(20)
+
+
+def test_looking_ahead_beats_the_only_source_and_is_deployed(learned):
+    assert learned.history.episodes["return"].tail(4).mean() > steady_return(0.4) / 10
+    assert learned.deployed == "a look-ahead around low"
+    assert earned(learned.predict) > steady_return(0.4) / 10
+    assert earned(agent_for(Tank(), lookahead=0).predict) == pytest.approx(steady_return(0.4), rel=0.05)
+
+
+def test_predict_depends_on_the_observation_alone(learned):
+    obs = np.float32(np.linspace(0.1, 1, 11)[:, None])
+    together = learned.predict(obs)
+    np.testing.assert_allclose(together, [learned.predict(x) for x in obs[::-1]][::-1], atol=1e-5)
+    assert (learned.predict(obs, allowed=(0.2, 0.3)) <= 0.3).all()
+
+
+def test_the_export_earns_as_much_as_the_look_ahead(learned):
+    module = learned.export()
+    assert earned(lambda obs: module(torch.tensor(obs)).numpy()) > steady_return(0.4) / 10
+
+
+def test_a_saved_look_ahead_goes_on_exactly(tmp_path):
+    whole, stopped = agent_for(Tank()), agent_for(Tank())
+    whole.learn(110)
+    stopped.learn(73)
+    stopped.save(tmp_path / "a.safetensors")
+    resumed = vt.Agent.load(tmp_path / "a.safetensors", stopped.env, policies={"low": steady(0.4)})
+    resumed.learn(37)
+    np.testing.assert_array_equal(resumed.env.taken, whole.env.taken)
+    assert resumed.deployed == whole.deployed
+    np.testing.assert_array_equal(resumed.predict([0.3]), whole.predict([0.3]))
+
+
+@pytest.mark.parametrize(
+    ("space", "rule", "mask"),
+    [
+        (gym.spaces.Discrete(5), lambda obs: int(obs[0] < 0.2) + 1, [1, 1, 1, 1, 0]),
+        (gym.spaces.MultiDiscrete([5, 5]), lambda obs: [1, int(obs[0] < 0.3) + 1], [1] * 9 + [0]),
+    ],
+)
+def test_plans_for_categorical_actions_gain_within_their_masks(space, rule, mask):
+    agent = agent_for(env := Tank(space, mask=mask), {"rule": rule})
+    agent.learn(160)
+    assert max(np.ravel(action)[-1] for action in env.taken) == 3
+    assert agent.history.episodes["return"].tail(2).mean() > -0.5  # The rule's is below -2.
+
+
+def test_a_known_reward_is_used_where_no_transition_has_been():
+    agent = agent_for(env := Tank(), reward=lambda obs, action, next_obs: -((next_obs[0] - WANTED) ** 2))
+    agent.learn(99)
+    assert env.level == pytest.approx(WANTED, abs=0.03)
+
+    simulator = agent.learner.ahead[0].dynamics.simulator
+    rollout = simulator.roll_out(lambda *_: np.ones((simulator.draws, 1, 1)), np.array([[1.9]]), np.zeros(1))
+    np.testing.assert_allclose(rollout.reward, -((rollout.obs[1:, ..., 0] - WANTED) ** 2), atol=1e-6)
+    with pytest.raises(ValueError, match="one number"):
+        agent_for(Tank(), reward=lambda *_: "much").learn(10)
+
+
+def test_a_controller_with_a_memory_sees_only_real_observations():
+    class Counting:
+        def reset(self):
+            self.seen = 0
+
+        def __call__(self, obs):
+            self.seen += 1
+            return steady(0.4)(obs)
+
+    agent = agent_for(Tank(length=1_000), {"counting": (controller := Counting())})
+    agent.learn(90)
+    assert controller.seen == 90
+    assert agent.env.level > 0.6
+
+
+def test_the_model_predicts_the_plant_and_doubts_what_it_has_not_seen():
+    agent = agent_for(Tank())
+    agent.fit(log_of(steady(0.4), rows=200, stray=0.3))
+    table = agent.dynamics.predictions(15)
+    np.testing.assert_allclose(table["mean"], table.real, atol=5e-3)
+    assert agent.diagnose().figures["dynamics_horizon"] == 6
+
+    simulator = agent.learner.ahead[0].dynamics.simulator
+    half = np.full((simulator.draws, 2, 1), 0.5)
+    rollout = simulator.roll_out(lambda *_: half, np.array([[0.4], [1.2]]), np.zeros(1))
+    near, far = rollout.obs[1, :, :, 0].T
+    assert near.mean() == pytest.approx(0.45, abs=2e-3)
+    assert far.std() > 5 * near.std()
+
+
+def test_the_scales_are_a_mode_of_the_pyro_model(fitted):
+    dynamics, belief = fitted[0].dynamics, fitted[0].learner.ahead[0].dynamics
+
+    def density(noise_factor):
+        scales = belief.scales()
+        given = pyro.condition(dynamics.model.outcomes, scales | {"noise": scales["noise"] * noise_factor})
+        return pyro.poutine.trace(given).get_trace(dynamics.batch()).log_prob_sum()
+
+    assert density(1) > max(density(0.4), density(2.5))
+    assert belief.noise[0] == pytest.approx(0.01, rel=0.3)
+    assert "terminated" in pyro.poutine.trace(dynamics.model).get_trace(dynamics.batch()).observation_nodes
+
+
+def test_the_model_opens_in_arviz_and_is_drawn(fitted):
+    agent, table = fitted
+    data = agent.dynamics.to_arviz()
+    drawn, real = (
+        x["outcome"].sel(output="[0]") for x in (data["posterior_predictive"], data["observed_data"])
+    )
+    assert (
+        0.75
+        < float((abs(drawn.mean(("chain", "draw")) - real) < 1.645 * drawn.std(("chain", "draw"))).mean())
+        < 0.98
+    )
+    assert len(vt.plots.dynamics(agent, "reward", steps=10).lines[-1].get_ydata()) == 10
+    assert [x.get_text() for x in vt.plots.forecast(table).get_yticklabels()] == list(table.index)
+
+
+def test_a_model_of_noise_is_not_planned_in():
+    agent = agent_for(Tank(noise=5.0))
+    agent.learn(250)
+    assert "does not plan" in agent.diagnose().findings["dynamics"].text
+    assert agent.deployed == "low"
+
+
+def test_a_changed_plant_gets_a_new_model():
+    agent = agent_for(env := Tank())
+    agent.learn(400)
+    env.pump = 0.9
+    agent.learn(200)
+    assert agent.history.episodes["return"].tail(2).mean() > -0.1
+
+
+def test_forecasts_hold_the_closed_form_and_fit_deploys_a_better_policy(fitted):
+    agent, table = fitted
+    truth = pd.Series({"lowest": steady_return(0.25), "low": steady_return(0.4), "good": steady_return(0.55)})
+    sources = table.drop("agent")
+    assert ((sources.low < truth) & (truth < sources.high)).all()
+    assert (sources.high - sources.low < truth.abs()).all()
+    assert table.p_better["lowest"] < 0.05 < 0.95 < table.p_better["agent"]
+    assert "very likely better than the logged controller" in table.attrs["verdict"]
+    assert earned(agent.predict) > steady_return(0.45) / 4
+
+
+def test_a_log_without_other_actions_leaves_its_controller_deployed_and_says_why():
+    agent = agent_for(Tank(), {"high": steady(1.0), "idle": steady(0.0)})
+    agent.fit(log_of(steady(0.65), rows=200))
+    table = agent.forecast(20)
+    assert earned(agent.predict) > steady_return(0.65) - 0.05
+    assert "never" in table.note["high"]
+    width = table.high - table.low
+    assert width["high"] > 3 * width["agent"]
+
+
+def test_a_forecast_needs_data_and_the_default_method():
+    with pytest.raises(ValueError, match="Call fit"):
+        agent_for(Tank()).forecast(10)
+    with pytest.raises(ValueError, match="Use fvt"):
+        vt.Agent(Tank(), vt.Sources.from_policies([steady(0.4)], Tank()), method="bandit").forecast(10)
+
+
+@pytest.mark.parametrize("budget", [0.0, 1.0])
+def test_misleading_sources_cost_no_more_than_the_budget(budget):
+    rules = {"idle": steady(0.0), "trickle": steady(0.1), "today": steady(0.6), "flood": steady(1.0)}
+    agent = agent_for(Tank(), rules, baseline="today", budget=budget, lookahead=0)
+    assert agent.deployed == "today"
+    shortfall = (steady_return(0.6) - agent.learn(400).episodes["return"]).cumsum()
+    assert shortfall.max() < budget + 0.6  # One step of the worst source costs about 0.4.
+    assert agent.history.metrics.spent.iloc[-1] == pytest.approx(shortfall.iloc[-1], abs=0.15)
+
+
+def test_gains_add_to_the_budget():
+    agent = agent_for(Tank(), baseline="low", budget=0.5)
+    history = agent.learn(160)
+    gained = (history.episodes["return"] - steady_return(0.4)).sum()
+    assert gained > 5
+    assert history.metrics.spent.iloc[-1] == pytest.approx(-gained, rel=0.15)
+    assert vt.plots.spent(agent).lines[-1].get_ydata()[-1] > 3
+
+
+def test_a_log_of_the_baseline_prices_stretches_of_another_length():
+    agent = agent_for(env := Tank(length=10_000), baseline="low", budget=0.5)
+    agent.fit(log_of(steady(0.4), rows=200, stray=0.05, length=37))
+    rewards = []
+    agent.learn(150, callback=lambda report: rewards.append(report["reward"]))
+    assert env.level > 0.6
+    assert agent.history.metrics.spent.iloc[-1] == pytest.approx(-0.09 * 150 - sum(rewards), rel=0.15)
+
+
+def test_a_baseline_must_be_a_source_and_a_budget_needs_one():
+    with pytest.raises(ValueError, match="Did you mean 'low'"):
+        agent_for(Tank(), baseline="loww")
+    with pytest.raises(ValueError, match="needs baseline"):
+        agent_for(Tank(), budget=math.pi)
