@@ -1,53 +1,55 @@
-"""Take over a building's heating, given agents for six others and the old thermostat's log."""
+"""Replace a building's thermostat: its log, a forecast, a guarded trial, and an export."""
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
-from heating import KINDS, Building, thermostat
+from heating import Building, thermostat
 
 import pyro_vt as vt
 
 SENSORS = ["inside", "outside", "sin", "cos"]
+RULES = {  # The thermostat in use, and two set points that other buildings have.
+    "thermostat": thermostat,
+    "cooler": lambda obs: thermostat(obs + 3),
+    "warmer": lambda obs: thermostat(obs - 2),
+}
 
 
 def old_log(building, rows):
-    """Stand in for the records of the old controller."""
-    records, (obs, _) = [], building.reset(seed=0)
+    """Stand in for the thermostat's records. Now and then someone has turned the dial."""
+    records, (obs, _), rng = [], building.reset(seed=0), np.random.default_rng(0)
     for time in pd.date_range("2025-01-01", periods=rows, freq="15min"):
-        heat = thermostat(obs)
+        heat = rng.integers(4) if rng.random() < 0.05 else thermostat(obs)
         next_obs, reward, *_ = building.step(heat)
         records.append((time, *obs, heat, reward))
         obs = next_obs
     return pd.DataFrame(records, columns=["time", *SENSORS, "heat", "reward"])
 
 
-def main(folder=Path("results/plant"), training_steps=15_000, logged_rows=8_640, days=10):
-    solved = [Building(kind) for kind in KINDS]
-    options = {"hidden": (32, 32), "lr": 2e-3, "target_period": 100, "evaluations": 1, "eval_episodes": 1}
-    sources = vt.Sources.train(solved, training_steps, gamma=0.95, names=list(KINDS), **options)
+def main(folder=Path("results/plant"), logged_rows=2_880, steps=960, **settings):
+    building, path = Building("office"), folder / "agent.safetensors"
+    spaces = vt.Spaces.of(building)  # The agent never steps the building itself.
+    sources = vt.Sources.from_policies(RULES, spaces)
+    agent = vt.Agent(spaces, sources, baseline="thermostat", budget=10.0, gamma=0.95, seed=0, **settings)
 
-    building = Building("office", warmer=1.0, draught=1.2)  # The seventh. The agent never steps it.
     log = old_log(building, logged_rows)
-    agent = vt.Agent(vt.Spaces(building.observation_space, building.action_space), sources, seed=0)
-    agent.fit(vt.Transitions.from_frame(log, obs=SENSORS, action="heat", reward="reward", time="time"))
-    agent.save(folder / "agent.safetensors")
-    print("Trust after the log:", {name: round(share, 2) for name, share in agent.trust().items()})
+    agent.fit(vt.Transitions.from_frame(log, obs=SENSORS, action="heat"))
+    forecast = agent.forecast(96)  # A day.
+    print(forecast.round(2), forecast.attrs["verdict"], sep="\n")
+    agent.save(path)
 
-    rewards, (obs, _) = [], building.reset(seed=1)
-    for _ in range(days):
-        agent = vt.Agent.load(folder / "agent.safetensors")  # The controller's process has restarted.
-        for _ in range(96):
-            heat = agent.act(obs, allowed=[obs[0] > 10, True, True, True])  # Never off in a cold building.
-            applied = 0 if obs[0] > 28 else heat  # A cut-out may overrule the agent.
-            next_obs, reward, *_ = building.step(applied)
-            agent.observe(obs, applied, reward, next_obs)
-            rewards.append(reward)
-            obs = next_obs
-        agent.save(folder / "agent.safetensors")
-    print(f"Reward per step: {pd.Series(rewards).mean():.3f}, and {log.reward.mean():.3f} by thermostat")
-
-    (sources + agent).save(folder / "seven.safetensors")  # The eighth building starts from all seven.
-    return agent, agent.export()  # The export is a plain Torch module.
+    agent = vt.Agent.load(path, policies=RULES)  # The controller's process has restarted.
+    obs, _ = building.reset(seed=1)
+    for _ in range(steps):
+        heat = agent.act(obs, allowed=[obs[0] > 10, True, True, True])  # Never off in a cold building.
+        applied = 0 if obs[0] > 28 else heat  # A cut-out may overrule the agent.
+        next_obs, reward, *_ = building.step(applied)
+        agent.observe(obs, applied, reward, next_obs)
+        obs = next_obs
+    agent.save(path)
+    print(f"Gained {-agent.history.metrics.spent.iloc[-1]:.1f} on the thermostat. Deployed: {agent.deployed}")
+    return agent, None if agent.deployed in RULES else agent.export(policy=True)  # A plain Torch module.
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from gymnasium.utils.env_checker import check_env
 
 import pyro_vt as vt
@@ -31,12 +30,12 @@ def test_examples_are_short_and_use_only_public_names(name):
 
 
 def test_the_plant_runs_from_a_log_to_an_export(example, tmp_path):
-    agent, module = example("plant").main(tmp_path, training_steps=20, logged_rows=30, days=1)
+    agent, module = example("plant").main(tmp_path, logged_rows=200, steps=30, lookahead=3)
 
-    obs = np.float32([[15, 3, 0, 1], [24, 9, 1, 0]])
-    assert vt.Agent.load(tmp_path / "agent.safetensors").history.steps == 96
-    assert module(torch.from_numpy(obs)).argmax(-1).tolist() == agent.predict(obs).tolist()
-    assert len(vt.Sources.load(tmp_path / "seven.safetensors")) == 7
+    saved = vt.Agent.load(tmp_path / "agent.safetensors", policies=example("plant").RULES)
+    assert saved.history.steps == 30
+    assert "logged" not in saved.deployed  # It knows the thermostat for the author of the log.
+    assert (module is None) == (agent.deployed in agent.sources.names)
 
 
 def test_the_study_scores_every_method_on_every_run(example, tmp_path):

@@ -16,7 +16,7 @@ OPENING = """# Settings
 <!-- `make docs` writes this page from the docstrings of the settings classes. Edit those. -->
 
 Pass a setting as a keyword of `vt.Agent`, in a configuration, or with `--set`. Sources from a built-in
-family bring that family's own values for the paper's methods and the rivals, which replace the defaults
+family bring that family's own values for the paper's methods and the baselines, which replace the defaults
 below. `agent.settings` shows those in force. [Choosing a method](methods.md) says which ones to try first.
 """
 
