@@ -61,11 +61,11 @@ def cases(arguments: argparse.Namespace) -> Iterator[Case]:
         arguments.tuning,
         {x: outside.BENCHMARKS[x].sources(arguments.agents) for x in ("pendulum", "mountain-car")},
     )
-    for demand, holding_cost in [(13, 0.2)] if tuning else [(18, 0.1), (27, 0.25)]:
+    for demand, holding_cost in [(13, 0.2), (18, 0.1), (27, 0.25)] if tuning else [(16, 0.15), (24, 0.3)]:
         make = lambda d=demand, h=holding_cost: Inventory(d, h)  # noqa: E731
         policies = inventory_policy(demand, holding_cost), lambda obs, d=demand: base_stock(obs, 0.65 * d)
         yield Case("inventory", make, vt.Sources.from_sb3(arguments.inventory), 0.95, *policies, 50)
-    for kind in ["depot"] if tuning else ["office", "bakery"]:
+    for kind in ["depot", "office", "bakery"] if tuning else ["school", "theatre"]:
         make = lambda kind=kind: Building(kind, -0.5, 0.9)  # noqa: E731
         rules = vt.Sources.from_policies({f"hold {x}": holding(x) for x in (12, 15, 18, 21, 24)}, make())
         yield Case("heating", make, rules, 0.95, heating_policy(make()), thermostat, 96)

@@ -27,9 +27,9 @@ PLACES, FAR = 10_000, 2.0
 """Real transitions that are looked up. A step is untried if it is so many of their gaps from them all."""
 NEAR = 0.8
 """Within this many standard deviations of one it never is."""
-UNTRIED, REMOTE = 0.8, 4.0
-"""What such a step may be out by, in standard deviations of the reward. So much further, it is twice that."""
-UNMODELLED = 0.02
+UNTRIED, REMOTE = 0.4, 4.0
+"""What such a step may be out by, as a share of the rewards' range. So much further, it is twice that."""
+UNMODELLED = 0.004
 """What any step may be out by, likewise, for all that the model cannot express."""
 
 
@@ -86,7 +86,7 @@ def observed(steps: Steps, length: int, gamma: float = 1.0) -> Estimate:
     complete = ended | (np.bincount(stretch) >= min(length, age.max() + 1))
     totals = np.where(ended, totals, totals * whole / covered)[complete]
     if len(totals) < 2:
-        return Estimate(np.full((1, 2), totals.mean()), 1, UNTRIED * whole * float(steps.reward.std()))
+        return Estimate(np.full((1, 2), totals.mean()), 1, UNTRIED * whole * float(np.ptp(steps.reward)))
     return Estimate(totals[None], math.inf)
 
 
@@ -111,9 +111,8 @@ class Forecaster:
         self.count = len(starts) if over[:-1].any() else -(-len(starts) // length)
         self.starts = starts[np.resize(rng.permutation(len(starts)), (DRAWS, STARTS))]
         self.bias = dynamics.accuracy(steps, min(self.length, 25), lambda obs: 0 * obs[:, 0], 1.0, 512).bias
-        self.unit = float(
-            steps.reward[~steps.terminated].std() if not steps.terminated.all() else 0
-        ) or float(abs(steps.reward).mean())
+        rewards = steps.reward if steps.terminated.all() else steps.reward[~steps.terminated]
+        self.unit = float(np.ptp(np.quantile(rewards, [0.002, 0.998])) or 2 * abs(steps.reward).mean())
 
     @cached_property
     def _places(self) -> tuple[Array, list[tuple[KDTree, float]]]:

@@ -27,10 +27,9 @@ FAITHFUL = 0.5
 """A policy stands for the controller if it takes more than this share of the logged actions."""
 SAME = 0.02
 """A source that takes as many of them as the copy does, to within this share, is that controller."""
-COVERED = 0.25
-"""A log speaks for a policy if at most this share of its steps would be untried."""
-LIKELY = 0.7
-"""Otherwise, a log with some other actions keeps the deployed policy if it is this probably the better."""
+COVERED = 0.1
+"""A log speaks for a policy only if at most this share of its steps would be untried. Beyond the data a
+reward can turn, as comfort does past the wanted temperature, and no interval would know."""
 CONTENDERS = 4
 """The sources that get a forecast before one is deployed."""
 
@@ -40,14 +39,12 @@ class LoggedController:
 
     Attributes:
         positions: By run, the controller's among the sources, or after them its copy's; -1 if neither fits.
-        varied: Whether the log holds other actions than that policy's.
     """
 
     def __init__(self, deployment: Deployment, budgets: Sequence[Budget]) -> None:
         self.deployment, self.selectors, self.budgets = deployment, deployment.selectors, budgets
         self.advisers, self.spaces = deployment.belief.advisers, deployment.spaces
         self.positions = np.full(len(self.selectors), -1)
-        self.varied = False
         self._behind_log: dict[int, Policies] = {}
 
     def imitate(self, log: Steps) -> None:
@@ -99,7 +96,6 @@ class LoggedController:
                 ended[run].append(trial)
             rows += steps.reward.shape[1]
         self.positions = np.array([_identified(shares) for shares in agreed / rows])
-        self.varied = bool(agreed[0, -1] / rows < 1 - SAME)
         for run in np.flatnonzero(self.positions >= 0).tolist():
             selector, context = self.selectors[run], contexts[run]
             policy = self._behind_log.get(run, selector.single(self.positions[run], context))
@@ -140,17 +136,19 @@ class LoggedController:
             *(forecast(deployment.blend(run, policy)) for policy in policies[2:]),
         ]
 
-        def credible(estimate: Estimate, other: Estimate) -> bool:
-            return estimate.p_better(other) > selector.settings.credibility
+        def credible(
+            estimate: Estimate, other: Estimate, chance: float = selector.settings.credibility
+        ) -> bool:
+            return estimate.untried <= COVERED and estimate.p_better(other) > chance
 
-        chance = estimates[1].p_better(estimates[0])
-        held = int(chance > (0.5 if estimates[1].untried <= COVERED else LIKELY if self.varied else 1))
+        held = int(credible(estimates[1], estimates[0], 0.5))
         better = [row for row, estimate in enumerate(estimates) if credible(estimate, estimates[held])]
         held = max(better, key=lambda row: estimates[row].mean - estimates[row].std, default=held)
         if policies[held] is not selector.deployed:
             selector.deployed = policies[held]
             deployment.renew(run)
         base = selector.leader if selector.deployed.frozen[0] else selector.deployed
+        held = held or int(in_use is None)  # Without a controller to fall back on, the deployed one stays.
         for bold in (True, False):
             planned = ahead.snapshot(deployment.blend(run, base), bold=bold)
             if credible(forecast(planned), estimates[held]):

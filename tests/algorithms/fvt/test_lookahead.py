@@ -231,7 +231,8 @@ def test_forecasts_hold_the_closed_form_and_fit_deploys_a_better_policy(fitted):
     truth = pd.Series({"lowest": steady_return(0.25), "low": steady_return(0.4), "good": steady_return(0.55)})
     sources = table.drop("agent")
     assert ((sources.low < truth) & (truth < sources.high)).all()
-    assert (sources.high - sources.low < truth.abs()).all()
+    assert list(sources.note != "") == [True, False, False]  # The log never saw the tank so low.
+    assert (sources.high - sources.low < truth.abs() / 4)[1:].all()
     assert table.p_better["lowest"] < 0.05 < 0.95 < table.p_better["agent"]
     assert "very likely better than the logged controller" in table.attrs["verdict"]
     assert earned(agent.predict) > steady_return(0.45) / 4
