@@ -257,6 +257,12 @@ def report(name: str, table: pd.DataFrame) -> None:
         print(line, flush=True)
 
 
+def built_in(name: str, steps: int) -> pd.DataFrame:
+    """Score the default and its twin without a model, on 20 targets of one of the package's own families."""
+    methods = {"fvt": {}, "lookahead=0": {"method": "fvt", "lookahead": 0}}
+    return vt.run(name, methods, runs=20, chunk_runs=20, steps=steps, seed=2_000).scores()
+
+
 def speed(arguments: argparse.Namespace) -> None:
     """Time each of the first 1,000 steps in the heavier Pendulum, in turn with Stable-Baselines3's SAC."""
     from stable_baselines3 import SAC
@@ -276,7 +282,7 @@ def speed(arguments: argparse.Namespace) -> None:
 
 
 FAMILIES = "pendulum pendulum:reversed pendulum:on-policy heating heating:reward inventory wrong"
-FAMILIES += " reacher cart-pole lunar-lander mountain-car half-cheetah speed"
+FAMILIES += " reacher cart-pole lunar-lander mountain-car half-cheetah rooms maze speed"
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -293,5 +299,7 @@ if __name__ == "__main__":
     for chosen in options.families:
         if chosen == "speed":
             speed(options)
+        elif chosen in ("rooms", "maze"):
+            report(chosen, built_in(chosen, 2_000))
         else:
             report(chosen, measure(chosen, options))
