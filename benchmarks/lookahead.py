@@ -236,6 +236,7 @@ def measure(name: str, arguments: argparse.Namespace) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
+@np.errstate(divide="ignore")
 def report(name: str, table: pd.DataFrame) -> None:
     print(f"\n{name}: {len(table)} runs")
     regret = (

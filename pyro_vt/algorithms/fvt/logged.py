@@ -45,6 +45,7 @@ class LoggedController:
         self.deployment, self.selectors, self.budgets = deployment, deployment.selectors, budgets
         self.advisers, self.spaces = deployment.belief.advisers, deployment.spaces
         self.positions = np.full(len(self.selectors), -1)
+        self._predictable = False
         self._behind_log: dict[int, Policies] = {}
 
     def imitate(self, log: Steps) -> None:
@@ -96,6 +97,7 @@ class LoggedController:
                 ended[run].append(trial)
             rows += steps.reward.shape[1]
         self.positions = np.array([_identified(shares) for shares in agreed / rows])
+        self._predictable = bool(agreed[0].max() / rows > 1 - SAME)
         for run in np.flatnonzero(self.positions >= 0).tolist():
             selector, context = self.selectors[run], contexts[run]
             policy = self._behind_log.get(run, selector.single(self.positions[run], context))
@@ -110,7 +112,9 @@ class LoggedController:
         position = self.positions[run] if selector.baseline is None else selector.baseline
         in_use = selector.single(position, context) if position >= 0 else None
         in_use = self._behind_log.get(run, in_use) if selector.baseline is None else in_use
-        if deployment.ahead and deployment.ahead[run].useful:
+        # Where every action follows from the state, a model cannot tell what the one does from the other.
+        informative = replay.lived or not self._predictable
+        if informative and deployment.ahead and deployment.ahead[run].useful:
             self._by_forecasts(run, in_use, context, deployment.ahead[run].experience(replay))
         elif in_use is not None and not (replay.lived or selector.deployed.frozen[0]):
             selector.deployed = in_use

@@ -52,6 +52,8 @@ RECENT = 512
 """The latest transitions, on which errors are measured."""
 REHEARSED, STATES = 8, 12
 """The most sources that are rolled out to compare them, and from how many states."""
+LEEWAY, LEAST_LEEWAY = 0.5, 0.1
+"""What a round may change, in standard deviations of the actions taken, and in halves of their range."""
 SPARSE = 0.85
 """Rewards are sparse if more than this share of them are zero."""
 DEPARTED = 0.1
@@ -158,6 +160,17 @@ class LookAhead:
         """Whether no plan has yet gained on sources that have no values."""
         return not (self.decision.promised[1] > 0 or self.reference.weights.any())
 
+    @property
+    def _leeway(self) -> Array | None:
+        """How far one round may move a Box action, unless some source's values can warn against others.
+
+        A rule's actions follow from the state, so they show little of what others do or cost.
+        """
+        taken = self.dynamics.kept.action
+        if self.reference.weights.any() or taken.dtype.kind != "f":
+            return None
+        return np.maximum(LEEWAY * self.spaces.action_codec.levels(taken).std(0), LEAST_LEEWAY)
+
     def outlook(self) -> Outlook:
         """Say what the model expects of the sources, and of looking ahead."""
         count, gain, doubt = self.decision.promised
@@ -214,7 +227,8 @@ class LookAhead:
         parents = (self.lasting if self.lead else base).joined(base, plan)
         kind, start = rng.choice(len(CHANGES), count, p=CHANGES), rng.uniform(-0.5, 1, count).clip(0) ** 2
         changed = parents.take(rng.choice(3, count, p=[0.15, 0.15, 0.7]))
-        plans = parents.joined(changed.mutated(rng, self.spaces, kind, start * horizon // 1, horizon))
+        leeway = None if self._stuck and step >= CHANGED else self._leeway
+        plans = parents.joined(changed.mutated(rng, self.spaces, kind, start * horizon // 1, horizon, leeway))
         if rng.integers(RIVALS) == 0:
             rival = int(rng.choice(len(trust), p=(trust + 1 / len(trust)) / 2))
             plans = plans.take(slice(-2)).joined(plan._replace(source=np.array([rival])), self._plain(rival))
@@ -330,7 +344,9 @@ class LookAhead:
         starts = spread_out(self.dynamics.batch(kept).inputs.numpy(), STATES)
         base, kind = self._plain(self.position), np.tile([GAIN, BIAS], 2)
         known = base.joined(self.lasting, self.decision.plan.lasting(), base._replace(gain=-base.gain))
-        changed = known.take([int(self.lead > 0)] * len(kind)).mutated(rng, self.spaces, kind, 0 * kind, 0)
+        changed = known.take([int(self.lead > 0)] * len(kind)).mutated(
+            rng, self.spaces, kind, 0 * kind, 0, self._leeway
+        )
         plans = known.joined(changed, *map(self._plain, positions))
         planner = replace(self.planner(rng, DRAWS), margin=0.0, value_error=0.0)
         allowed = None if kept.allowed is None else kept.allowed[starts]

@@ -101,7 +101,13 @@ class Plans(NamedTuple):
         return actor
 
     def mutated(
-        self, rng: np.random.Generator, spaces: Spaces, kind: Array, start: Array, reach: int
+        self,
+        rng: np.random.Generator,
+        spaces: Spaces,
+        kind: Array,
+        start: Array,
+        reach: int,
+        leeway: Array | None = None,
     ) -> "Plans":
         """Change each at random, in some of its entries.
 
@@ -111,6 +117,7 @@ class Plans(NamedTuple):
             kind: Of each plan's change.
             start: Where its window starts.
             reach: The longest window.
+            leeway: The most by which each entry may move. With any, nothing is overridden or reversed.
         """
         count, steps, entries = self.offset.shape
         kind, start, codec = kind[:, None], start[:, None], spaces.action_codec
@@ -121,8 +128,11 @@ class Plans(NamedTuple):
         window = ((np.arange(steps) >= start) & (np.arange(steps) < stop))[..., None] & chosen[:, None]
         move = rng.choice([-1, 1], (count, entries)) * finest ** rng.random((count, entries))
         level = np.clip(rng.uniform(-1.5, 1.5, (count, 1, entries)), -1, 1)
+        turned = rng.random((count, 1)) < 0.3
+        if leeway is not None:
+            move, kind, turned = move * leeway, np.where(kind == OVERRIDE, SHIFT, kind), turned & False
         override, shift, release = (window & (kind[..., None] == x) for x in (OVERRIDE, SHIFT, RELEASE))
-        gain = np.where(rng.random((count, 1)) < 0.3, -self.gain, self.gain * np.exp(move))
+        gain = np.where(turned, -self.gain, self.gain * np.exp(move))
         return Plans(
             self.source,
             np.where(chosen & (kind == GAIN), gain.clip(-4, 4), self.gain),
