@@ -302,6 +302,8 @@ class DynamicsBelief:
         imagined, real = rollout.obs[1:, 0][last], steps.next_obs[rows][last]
         strayed = np.square(imagined - real).mean(1) / (self.kept.next_obs.var(0) + 1e-30)
         horizon = int(np.append(strayed.clip(max=1).mean(1) < BELIEVED, False).argmin())
+        if steps.terminated.all():  # No second step has ever followed, so there is nothing to look through.
+            horizon = min(horizon, 1)
         missed = ((rollout.reward[:, 0] * rollout.alive[:-1, 0] - steps.reward[rows]) * going).cumsum(0)
         end = max(horizon - 1, 0)
         goes_on = rollout.alive[1:, 0][last][end], ~steps.terminated[rows][last][end]
