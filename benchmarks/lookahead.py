@@ -166,7 +166,7 @@ def fine_tune(
         }
     else:
         options |= {"exploration_initial_eps": 0.02, "exploration_final_eps": 0.02, "learning_rate": 3e-4}
-    kind.load(path, env, custom_objects=options).learn(steps)
+    kind.load(path, env, custom_objects=options | {"verbose": 0}).learn(steps)
 
 
 def score(

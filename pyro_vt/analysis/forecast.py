@@ -20,26 +20,19 @@ def forecast(learner: FVTLearner, steps: int) -> pd.DataFrame:
     if steps > LONGEST:
         raise ValueError(f"A forecast covers at most {LONGEST:,} steps, got {steps:,}.")
     deployment, sources = learner.deployment, learner.setup.sources[0]
-    forecaster = Forecaster(*up_to_date(learner), steps)
+    forecaster = Forecaster(*up_to_date(learner), steps, only=learner.logged.only(0, learner.replay))
     estimates = list(map(forecaster, sources))
-    deployed = deployment.planned.get(0, deployment.policies[0])
-    known = [estimate for source, estimate in zip(sources, estimates, strict=True) if source is deployed]
-    estimates.append(known[0] if known else forecaster(deployed))
+    estimates.append(forecaster(deployment.planned.get(0, deployment.policies[0])))
 
-    name, against, baseline, in_use = (
-        None,
-        None,
-        learner.selectors[0].baseline,
-        int(learner.logged.positions[0]),
-    )
+    name, against, baseline = None, None, learner.selectors[0].baseline
     if baseline is not None:
         name, against = sources.names[baseline], estimates[baseline]
     elif learner.replay.logged:
-        name = "the logged controller"
-        if in_use < 0:
+        name, controller = "the logged controller", learner.logged.controller(0)
+        if controller is None:
             against = observed(learner.replay.steps(learner.replay.logged_slots).take(0), forecaster.length)
         else:
-            against = estimates[in_use] if in_use < len(sources) else forecaster(deployment.logged)  # type: ignore[arg-type]
+            against = forecaster(controller)
     rows = [
         _interval(x) | {"p_better": np.nan if against is None else x.p_better(against), "note": _note(x)}
         for x in estimates

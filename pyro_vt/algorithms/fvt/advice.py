@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_vt.core.actions import ActionCodec
 from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.memory import Memories
 from pyro_vt.core.source import Source
@@ -51,6 +52,13 @@ def is_greedy(source: Source) -> bool:
 def has_values(source: Source) -> bool:
     """Say whether a source can value a state."""
     return any(part is not None for part in (source.q, source.critic, source.value))
+
+
+def alike(codec: ActionCodec, first: Array, second: Array) -> Array:
+    """Say which packed actions are the same, to within what an actuator or a log would round."""
+    if not codec.shape:
+        return first == second
+    return abs(codec.encode(first) - codec.encode(second)).max(-1) <= NEAR
 
 
 class Advisers:
@@ -172,12 +180,6 @@ class Advisers:
             if not np.array_equal(advice.actions[:, :, position], action):
                 values[..., position] = self.worth(position, obs, action[:, :, None])[..., 0]
         return values
-
-    def alike(self, first: Array, second: Array) -> Array:
-        """Say which packed actions are the same, to within what an actuator or a log would round."""
-        if not self.codec.shape:
-            return first == second
-        return abs(self.codec.encode(first) - self.codec.encode(second)).max(-1) <= NEAR
 
     def possible(self, advice: Advice) -> Array:
         """Flag the Discrete actions that neither a mask nor a source's own values forbid, by source."""

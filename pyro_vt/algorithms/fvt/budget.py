@@ -5,13 +5,12 @@ which the agent left the baseline is charged what that would have earned, and cr
 Where the task never terminates, a stretch counts in proportion to its length.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from pyro_vt.algorithms.fvt.lookahead import LookAhead
-from pyro_vt.algorithms.fvt.planning import Plans
+from pyro_vt.algorithms.fvt.planning import follow
 from pyro_vt.core.learner import Steps
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
@@ -49,6 +48,7 @@ class Budget:
 
     Attributes:
         halted: Whether the rest of this stretch belongs to the baseline.
+        away: The latest steps in a row beyond the states of the stretches that lost nothing.
     """
 
     def __init__(self, budget: float | None, longest: int, baseline: int, ahead: LookAhead | None) -> None:
@@ -63,6 +63,9 @@ class Budget:
         self.age = self.length = self.unit = 0
         self.explored = self.halted = self.terminates = False
         self.imagined: Imagined | None = None
+        # The range of each entry and of the reward: in stretches that lost nothing, and in this one.
+        self.safe, self.visited = np.full((2, 2, 1), [[np.inf], [-np.inf]])
+        self.away = 0
 
     def _estimates(self) -> tuple[Array, Array, Array]:
         """Give the baseline's mean surplus by each estimate, its standard deviation, and that of the mean."""
@@ -126,11 +129,15 @@ class Budget:
         self.rewards[self.age] = reward
         self.age, self.explored = self.age + 1, self.explored or departed
         self.terminates = self.terminates or bool(terminated)
+        self.visited = _widened(self.visited, now := np.append(obs, reward)[None])
+        self.away = (self.away + 1) * bool((_widened(self.safe, now) != self.safe)[:, :-1].any())
         if ends:
             self._close()
         elif self.explored and not self.halted:
-            # What has been lost may be lost again in recovering. But the baseline too strays from its mean.
-            self.halted = bool(self.left - max(self._so_far(), 0) + self._estimates()[1][PLAIN] < 0)
+            # What has been lost may be lost again in recovering, and a step among unknown states may yet cost
+            # as much as rewards ever differ. But the baseline too strays from its mean.
+            at_risk = max(self._so_far(), 0) + self.away * np.ptp(self.safe[:, -1])
+            self.halted = bool(self.left - at_risk + self._estimates()[1][PLAIN] < 0)
 
     def _imagine(self, obs: Array) -> Imagined | None:
         """Roll the baseline out for as long as its stretches last."""
@@ -140,9 +147,9 @@ class Budget:
             self.ahead.seed.integer("budget", int(self.charged.sum() + self.moments[PLAIN, 0]))
         )
         simulator = self.ahead.dynamics.simulator.some(rng, DRAWS)
-        plans = Plans.plain(self.baseline, 0, simulator.spaces.action_codec.example.size).take([0] * ROWS)
-        actor = plans.actor(simulator, partial(self.ahead.branches, fresh=True), None)
-        rollout = simulator.roll_out(actor, np.tile(obs, (ROWS, 1)), simulator.noise(rng, self.length, ROWS))
+        rollout = follow(
+            simulator, self.ahead.sources[self.baseline], np.tile(obs, (ROWS, 1)), self.length, rng
+        )
         totals = (rollout.reward * rollout.alive[:-1]).mean(-1).cumsum(0)
         return Imagined(totals.mean(1), float(np.hypot(totals[-1].std(), self.ahead.accuracy.error)))
 
@@ -151,6 +158,8 @@ class Budget:
         imagined = np.nan if self.imagined is None else self._by_now(self.imagined.earned)
         imagined = self.imagined.earned[-1] if self.imagined and self.terminates else imagined
         surplus, weight = earned - np.array([0.0, imagined]), self._weight(self.age)
+        if not self.explored or self._so_far() <= 0:
+            self.safe = _widened(self.safe, self.visited)
         if self.explored:
             self.charged[estimate] += weight
             self.settled -= surplus[estimate]
@@ -186,6 +195,7 @@ class Budget:
     def restart(self) -> None:
         """Begin the next stretch."""
         self.age, self.explored, self.halted = 0, False, False
+        self.visited = np.array([[np.inf], [-np.inf]])
 
     def state_dict(self) -> State:
         """Return the sums."""
@@ -196,3 +206,7 @@ class Budget:
         """Restore `state_dict`."""
         vars(self).update({name: x.copy() if isinstance(x, np.ndarray) else x for name, x in state.items()})
         self.imagined = state["imagined"] and Imagined(*state["imagined"])
+
+
+def _widened(bounds: Array, rows: Array) -> Array:
+    return np.stack([np.minimum(bounds[0], rows.min(0)), np.maximum(bounds[1], rows.max(0))])

@@ -159,6 +159,7 @@ class Deployment:
             if leads[run] > SPREAD * context.scale:
                 selector.deployed = selector.snapshot(context)
                 self.policies[run] = self.snapshot(run, selector.deployed, optimal[0, run])
+                self.planned.pop(run, None)
             elif blends[run] is not selector.deployed:
                 selector.deployed = blends[run]
                 self.renew(run)

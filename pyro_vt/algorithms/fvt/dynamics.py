@@ -9,7 +9,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyro_vt.algorithms.fvt.simulator import MOST_CHOICES, Reward, Simulator, inputs_of
+from pyro_vt.algorithms.fvt.simulator import Reward, Simulator, inputs_of, is_one_hot
 from pyro_vt.algorithms.fvt.sparse import POINTS, Functions, Inducing, opposed, spread_out
 from pyro_vt.algorithms.optim import Adam
 from pyro_vt.core.learner import Steps
@@ -47,7 +47,8 @@ class Accuracy(NamedTuple):
 
     Attributes:
         horizon: The steps for which its observations can be believed.
-        error: The root mean square error of the return over the horizon, with the value at its end.
+        error: That of the return over the horizon, with the value at its end, as a standard deviation. It
+            comes from the mean absolute error, since an unstable plant throws a few stretches far off.
         bias: The mean error of a reward.
         value_error: The standard deviation of the real such return about the value at its start.
     """
@@ -100,9 +101,7 @@ class DynamicsBelief:
         self.spaces, self.reward, self.rng, self.fitted = spaces, reward, seed.rng("dynamics"), False
         codec, (low, high, categorical) = spaces.action_codec, spaces.entries
         states = np.where(categorical, high - low + 1, 1).astype(int).tolist()
-        causes = states + [1] * codec.example.size
-        if codec.example.dtype.kind != "f" and codec.width <= MOST_CHOICES:
-            causes.append(codec.width)
+        causes = states + [1] * codec.example.size + [codec.width] * is_one_hot(spaces)
         groups = np.repeat(np.arange(len(causes + states)), causes + states)
         self.model = DynamicsModel(torch.from_numpy(groups), sum(causes), spaces.size + 1)
         shapes = self.model.shapes()
@@ -213,11 +212,15 @@ class DynamicsBelief:
             )
         return inducing.functions(weights[None, :, None], self._inputs[:, causes:], np.array([[0.0], [1.0]]))
 
+    def contradicted(self, steps: Steps) -> float:
+        """Give the share of some transitions that are outliers where the model is sure."""
+        return self._judged(self.batch(steps), self._posterior())[2] / len(steps.reward)
+
     def add(self, steps: Steps) -> float:
         """Condition on further transitions, at a cost that does not grow with those before.
 
         Returns:
-            The share of them that are outliers where the model was sure.
+            The share of them that `contradicted` it.
         """
         contradicted = self._count(steps, self._posterior())
         self._draw()
@@ -229,21 +232,32 @@ class DynamicsBelief:
         root = torch.linalg.cholesky(gram + (1 + 1e-13 * gram.diagonal(0, 1, 2)).diag_embed())
         return root, torch.linalg.solve_triangular(root, moments, upper=False)
 
+    def _judged(
+        self, batch: Outcomes, judge: tuple[Tensor, Tensor] | None, *, seen: bool = False
+    ) -> tuple[Tensor, Tensor, int]:
+        """Give the features and variances of transitions, and how many contradict a `_posterior`.
+
+        That has `seen` them or not, and judges which stray.
+        """
+        features, left = self._inducing.features(batch.inputs)
+        variance = self.model.noise(self.scales()).square() + left
+        if judge is None:
+            return features, variance, 0
+        whitened = torch.linalg.solve_triangular(judge[0], features.mT, upper=False)
+        errors, doubt = batch.outputs - (judge[1].mT @ whitened)[:, 0], whitened.square().sum(1)
+        share = (1 - doubt / variance).clamp_min(1e-9)
+        errors, claimed = (errors / share, variance / share) if seen else (errors, variance + doubt)
+        stray = _stray(errors, claimed, variance - left)
+        contradicted = (stray > 0) & (doubt + left < 2 * (variance - left))
+        return features, variance + stray, int(contradicted.any(0).sum())
+
     def _count(self, steps: Steps, judge: tuple[Tensor, Tensor] | None, *, seen: bool = False) -> int:
-        """Add transitions to the sums. A `_posterior`, which has `seen` them or not, judges which stray."""
+        """Add transitions to the sums, as they are `_judged`."""
         contradicted = 0
         for start in range(0, len(steps.reward), PIECE):
             batch = self.batch(steps.take(slice(start, start + PIECE)))
-            features, left = self._inducing.features(batch.inputs)
-            variance = self.model.noise(self.scales()).square() + left
-            if judge is not None:
-                whitened = torch.linalg.solve_triangular(judge[0], features.mT, upper=False)
-                errors, doubt = batch.outputs - (judge[1].mT @ whitened)[:, 0], whitened.square().sum(1)
-                share = (1 - doubt / variance).clamp_min(1e-9)
-                errors, claimed = (errors / share, variance / share) if seen else (errors, variance + doubt)
-                stray = _stray(errors, claimed, variance - left)
-                contradicted += int(((stray > 0) & (doubt + left < 2 * (variance - left))).any(0).sum())
-                variance += stray
+            features, variance, count = self._judged(batch, judge, seen=seen)
+            contradicted += count
             self._gram.baddbmm_(
                 (features / variance[..., None]).mT, torch.cat([features, batch.outputs[..., None]], -1)
             )
@@ -287,15 +301,21 @@ class DynamicsBelief:
         return np.stack([np.minimum(low, least), np.maximum(high, most)]).astype(np.float32)
 
     def accuracy(
-        self, steps: Steps, most: int, value: Callable[[Array], Array], gamma: float, stretches: int
+        self,
+        mean: Simulator,
+        steps: Steps,
+        most: int,
+        value: Callable[[Array], Array],
+        gamma: float,
+        stretches: int,
     ) -> Accuracy:
-        """Replay stretches of up to `most` of these transitions ``(n,)``, and `value` where they end."""
+        """Replay stretches of up to `most` transitions ``(n,)`` in a `mean`, and `value` where they end."""
         age, count = ages(steps), len(steps.reward)
         starts = np.arange(0, count, -(-count // stretches))
         rows = np.minimum(starts + np.arange(most)[:, None], count - 1)
         # A stretch that reaches the end of its episode stays there.
         going = np.minimum.accumulate(age[rows] == age[starts] + np.arange(most)[:, None])
-        rollout = self.simulator.take([0]).roll_out(
+        rollout = mean.roll_out(
             lambda _, step: steps.action[rows[step]][None], steps.obs[starts], np.zeros(most, np.float32)
         )
         last = going.cumsum(0) - 1, np.arange(len(starts))
@@ -313,7 +333,7 @@ class DynamicsBelief:
         advantage = earned + gamma ** going[: end + 1].sum(0) * later - first
         figures = np.nan_to_num(
             [
-                np.square(error).mean() ** 0.5,
+                abs(error).mean() * (np.pi / 2) ** 0.5,
                 missed[-1].sum() / going.sum(),
                 advantage.std() * bool(np.ptp(first)),
             ]

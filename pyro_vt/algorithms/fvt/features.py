@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_vt.algorithms.fvt.advice import MOST_OPTIONS, Advice, Advisers
+from pyro_vt.algorithms.fvt.advice import MOST_OPTIONS, Advice, Advisers, alike
 from pyro_vt.algorithms.fvt.settings import FVTSettings
 from pyro_vt.algorithms.optim import Adam
 from pyro_vt.core.spaces import Array
@@ -218,7 +218,7 @@ class JointBasis(Basis):
         self, inputs: Inputs, options: Array | None, action: Array, worth: Array
     ) -> tuple[Inputs, Array, Array]:
         assert options is not None
-        same = self.advisers.alike(options, action[:, :, None])
+        same = alike(self.advisers.codec, options, action[:, :, None])
         state, encoded = inputs[1][..., : self._waves.shape[1]], self.advisers.codec.encode(action)
         own = self.tensor(worth), torch.cat([state, self.tensor(encoded)], -1)
         return own, np.zeros(same.shape[:2], int), np.where(same.any(-1), same.argmax(-1), -1)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import ndtr
 
+from pyro_vt.algorithms.fvt.advice import alike
 from pyro_vt.algorithms.fvt.dynamics import DRAWS, DynamicsBelief, ages
 from pyro_vt.algorithms.fvt.planning import PlannedPolicy, Plans
 from pyro_vt.algorithms.fvt.simulator import Rollout, inputs_of
@@ -29,6 +30,8 @@ NEAR = 0.8
 """Within this many standard deviations of one it never is."""
 UNTRIED, REMOTE = 0.4, 4.0
 """What such a step may be out by, as a share of the rewards' range. So much further, it is twice that."""
+WORSE = 0.5
+"""It is expected to earn less by this share of that: a controller avoids the places where things go badly."""
 UNMODELLED = 0.004
 """What any step may be out by, likewise, for all that the model cannot express."""
 
@@ -98,10 +101,19 @@ class Forecaster:
         steps: All the transitions.
         length: The steps to add up, unless the task terminates first.
         gamma: A discount.
+        only: A controller that took every action. No other has then been tried, however near its state.
     """
 
-    def __init__(self, dynamics: DynamicsBelief, steps: Steps, length: int, gamma: float = 1.0) -> None:
-        self.spaces, self.steps, self.gamma = dynamics.spaces, steps, gamma
+    def __init__(
+        self,
+        dynamics: DynamicsBelief,
+        steps: Steps,
+        length: int,
+        gamma: float = 1.0,
+        only: Source | None = None,
+    ) -> None:
+        self.spaces, self.steps, self.gamma, self.only = dynamics.spaces, steps, gamma, only
+        self._known: dict[Source, tuple[Array, float, Array]] = {}
         self.simulator, self.length = (
             dynamics.simulator.take(slice(1, None)),
             min(length, dynamics.limit or length),
@@ -110,7 +122,9 @@ class Forecaster:
         starts = steps.obs[ages(steps) == 0] if over[:-1].any() else steps.obs
         self.count = len(starts) if over[:-1].any() else -(-len(starts) // length)
         self.starts = starts[np.resize(rng.permutation(len(starts)), (DRAWS, STARTS))]
-        self.bias = dynamics.accuracy(steps, min(self.length, 25), lambda obs: 0 * obs[:, 0], 1.0, 512).bias
+        self.bias = dynamics.accuracy(
+            dynamics.simulator.take([0]), steps, min(self.length, 25), lambda obs: 0 * obs[:, 0], 1.0, 512
+        ).bias
         rewards = steps.reward if steps.terminated.all() else steps.reward[~steps.terminated]
         self.unit = float(np.ptp(np.quantile(rewards, [0.002, 0.998])) or 2 * abs(steps.reward).mean())
 
@@ -136,7 +150,12 @@ class Forecaster:
             tree.query(inputs[..., : tree.m], distance_upper_bound=REMOTE * bound)[0] / bound
             for tree, bound in trees
         )
-        far = states > 1, both > 1, both > REMOTE
+        other = np.array(False)
+        if self.only is not None:
+            obs, codec = rollout.obs[:-1][thin].reshape(-1, self.spaces.size), self.spaces.action_codec
+            own = codec.choose(self.only.actor.outputs(obs, self.spaces), self.simulator.allowed(obs))
+            other = ~alike(codec, own.reshape(rollout.action[thin].shape), rollout.action[thin])
+        far = states > 1, (both > 1) | other, both > REMOTE
         return np.array([np.average(x, weights=rollout.alive[:-1][thin] + 1e-300) for x in far])
 
     def _pieces(self, policy: Source | PlannedPolicy, starts: Array, length: int) -> Iterator[Rollout]:
@@ -144,7 +163,7 @@ class Forecaster:
         simulator, rng, alive = self.simulator, np.random.default_rng(0), 1.0
         source = policy.source if isinstance(policy, PlannedPolicy) else policy
         ask = branches(source, self.spaces, starts[..., 0].size)
-        plans = Plans.plain(0, 0, self.spaces.action_codec.example.size)
+        plans = Plans.plain(self.spaces)
 
         def actor(obs: Array, step: int) -> Array:
             nonlocal plans
@@ -177,7 +196,9 @@ class Forecaster:
     def __call__(self, policy: Source | PlannedPolicy) -> Estimate:
         """Forecast a policy. A look-ahead is slow to follow, so only its gain over its source is measured."""
         source = policy.source if isinstance(policy, PlannedPolicy) else policy
-        returns, steps, untried = self._totals(source, self.starts, self.length)
+        if source not in self._known:
+            self._known[source] = self._totals(source, self.starts, self.length)
+        returns, steps, untried = self._known[source]
         shares = untried / steps
         if isinstance(policy, PlannedPolicy):
             few = self.starts[np.arange(DRAWS), np.arange(DRAWS) % STARTS][:, None], min(self.length, PLANNED)
@@ -187,5 +208,8 @@ class Forecaster:
             )
             gains = (own - plain) * steps / lived
             returns, shares, steps = returns + gains, untried / covered, steps * covered / lived
-        error = steps * np.hypot(self.bias, self.unit * (UNTRIED * shares[1:].sum() + UNMODELLED))
-        return Estimate(returns, self.count, float(error), shares[0], max(shares[1] - shares[0], 0))
+        unknown = steps * self.unit * UNTRIED * shares[1:].sum()
+        error = np.hypot(steps * self.bias, unknown + steps * self.unit * UNMODELLED)
+        return Estimate(
+            returns - WORSE * unknown, self.count, float(error), shares[0], max(shares[1] - shares[0], 0)
+        )

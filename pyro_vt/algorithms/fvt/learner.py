@@ -10,7 +10,7 @@ import torch
 from scipy.special import softmax
 from torch import Tensor
 
-from pyro_vt.algorithms.fvt.advice import Advice, Advisers, has_values, is_greedy
+from pyro_vt.algorithms.fvt.advice import Advice, Advisers, alike, has_values, is_greedy
 from pyro_vt.algorithms.fvt.budget import Budget
 from pyro_vt.algorithms.fvt.deployment import Deployment
 from pyro_vt.algorithms.fvt.dynamics import can_model
@@ -184,19 +184,25 @@ class FVTLearner(QLearner):
         if self._seen is not None and self._seen.options is not None:
             self._seen = None  # Its options were those of the sources that were trusted then.
 
-    def _fit(self) -> tuple[Units, Array]:
-        """Read the sources' units, and the log likelihood of their TD errors."""
-        units, gap = self.errors.units(), self.belief.model.gap.double().cpu().numpy()
+    def _evidence(self, error: Array) -> Array:
+        """Give the log likelihood of the sources' mean squared TD errors."""
+        gap = self.belief.model.gap.double().cpu().numpy()
         negligible = NEGLIGIBLE * gap**2 * self.advisers.greedy.any()
-        return units, self.settings.td_evidence * self.errors.log_likelihood(units, negligible)
+        return self.settings.td_evidence * self.errors.log_likelihood(error, negligible)
 
-    def _td(self, fit: Array) -> Array:
+    def _fit(self) -> tuple[Units, Array]:
+        """Read the sources' units, and how well their values would serve as a reference."""
+        return (units := self.errors.units()), self._evidence(units.error)
+
+    def _td(self, units: Units | None = None) -> Array:
         """Give the TD errors' evidence for each source, and last for none, ``(runs, sources + 1)``.
 
         Only for Q-values do small errors show that a policy is good. The others count as average.
         """
-        td, greedy = np.zeros((len(fit), fit.shape[1] + 1)), np.flatnonzero(self.advisers.greedy)
+        greedy = np.flatnonzero(self.advisers.greedy)
+        td = np.zeros((self.setup.runs, len(self.advisers.greedy) + 1))
         if len(greedy):
+            fit = self._evidence(self.errors.bias(units or self.errors.units()))
             average = np.logaddexp.reduce(fit[:, greedy], 1, keepdims=True) - np.log(len(greedy))
             td[:, greedy] = (fit[:, greedy] - average) * self.errors.informative[:, None]
         return td
@@ -211,7 +217,7 @@ class FVTLearner(QLearner):
             # A shortfall means little unless it stands out from what TD errors add up to in a trial anyway.
             noise = np.sqrt(length * units.error[:, self.advisers.valued].min(1))
             scale = np.maximum(np.clip(self.belief.size, gap, gap * horizon / 2), NOISES * noise)
-        td = self._td(fit)
+        td = self._td(units)
         counts, promised = (self.replay.lived, self.replay.total), promised and not self.trials.per_time
         return {
             run: Context(
@@ -267,11 +273,13 @@ class FVTLearner(QLearner):
 
     @torch.no_grad()
     def observe(self, steps: Steps) -> None:
-        followed = self.advisers.alike(self.act(steps.obs, steps.allowed), steps.action)
+        followed = alike(self.advisers.codec, self.act(steps.obs, steps.allowed), steps.action)
         now = self._look(steps.obs, steps.allowed)
         if self._looking:
-            plain = self.advisers.alike(
-                self.advisers.codec.choose(self._scores(now), steps.allowed), steps.action
+            plain = alike(
+                self.advisers.codec,
+                self.advisers.codec.choose(self._scores(now), steps.allowed),
+                steps.action,
             )
             goes_on = followed & ~(steps.terminated | steps.truncated)
             for run in self._looking:
@@ -317,7 +325,7 @@ class FVTLearner(QLearner):
         for run, budget in enumerate(self.budgets):
             acting = self._acting.take(run)
             exploring = acting.kind != AS_IT_IS or acting.members[budget.baseline] < 1
-            same = self.advisers.alike(advice.actions[run, 0, budget.baseline], steps.action[run])
+            same = alike(self.advisers.codec, advice.actions[run, 0, budget.baseline], steps.action[run])
             ends = steps.terminated[run] or steps.truncated[run] or budget.age + 1 >= longest[run]
             budget.step(
                 steps.obs[run],
@@ -341,7 +349,7 @@ class FVTLearner(QLearner):
             if run not in self._looking:
                 self.ahead[run].follow(self.deployment.blend(run, self.selectors[run].leader))
             reference = Reference(self.memories.sources[run], weights[run], float(offset[run]))
-            trust = self._unbeaten[run] + self._td(fit)[run, :-1]
+            trust = self._unbeaten[run] + self._td(units)[run, :-1]
             self.ahead[run].refit(self.replay, reference, trust, in_use=run in self._looking, logged=logged)
 
     def update(self, batch: Segment) -> None:
@@ -354,7 +362,7 @@ class FVTLearner(QLearner):
         worth = self.advisers.taken(steps.obs, steps.action, now.advice)
         self.belief.add(steps, (now.inputs, now.options), later.inputs, worth, slots, logged=logged)
         implied = worth - self.setup.gamma * ~steps.terminated[..., None] * later.advice.values
-        self.errors.add(steps.reward, implied, steps.terminated)
+        self.errors.add(steps.reward, worth, implied, steps.terminated)
 
     def _advance(self, endings: Mapping[int, Ending | None], *, draw: bool = True) -> None:
         """End some runs' trials, deploy what has proved itself, and begin the next."""
@@ -500,7 +508,7 @@ class FVTLearner(QLearner):
         )
 
     def trust(self) -> Array:
-        return softmax(self._unbeaten + self._td(self._fit()[1])[:, :-1], axis=1)
+        return softmax(self._unbeaten + self._td()[:, :-1], axis=1)
 
     def metrics(self) -> dict[str, Array]:
         trust = {f"trust/{position}": share for position, share in enumerate(self.trust().T)}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from pyro_vt.algorithms.fvt.advice import Advice
+from pyro_vt.algorithms.fvt.advice import Advice, alike
 from pyro_vt.algorithms.fvt.budget import Budget
 from pyro_vt.algorithms.fvt.deployment import COPY, Deployment
 from pyro_vt.algorithms.fvt.dynamics import ages
@@ -39,13 +39,14 @@ class LoggedController:
 
     Attributes:
         positions: By run, the controller's among the sources, or after them its copy's; -1 if neither fits.
+        exact: By run, whether there is no other log, and that policy took all the actions in it.
     """
 
     def __init__(self, deployment: Deployment, budgets: Sequence[Budget]) -> None:
         self.deployment, self.selectors, self.budgets = deployment, deployment.selectors, budgets
         self.advisers, self.spaces = deployment.belief.advisers, deployment.spaces
         self.positions = np.full(len(self.selectors), -1)
-        self._predictable = False
+        self.exact = np.zeros(len(self.selectors), bool)
         self._behind_log: dict[int, Policies] = {}
 
     def imitate(self, log: Steps) -> None:
@@ -57,7 +58,7 @@ class LoggedController:
         for run, selector in enumerate(self.selectors):
             if selector.deployed.kind[0] == AS_IT_IS and selector.deployed.members.max() < 1:
                 own = self.deployment.actions(run, latest.obs, latest.allowed, None)
-                if self.advisers.alike(own, latest.action).mean() > 1 - SAME:
+                if alike(self.advisers.codec, own, latest.action).mean() > 1 - SAME:
                     self._behind_log[run] = selector.deployed
         if self.spaces.inputs <= MOST_INPUTS and not self.spaces.pixels.any():
             network = imitate(self.spaces, log.obs[-EXAMPLES:], log.action[-EXAMPLES:])
@@ -86,18 +87,20 @@ class LoggedController:
             0,
         )
         for steps, now, later in pieces:
-            agreed[:, :-1] += self.advisers.alike(now.actions, steps.action[:, :, None]).sum(1)
+            agreed[:, :-1] += alike(self.advisers.codec, now.actions, steps.action[:, :, None]).sum(1)
             if (copy := self.deployment.logged) is not None:
                 own = steps.take(0)
                 actions = self.spaces.action_codec.choose(
                     copy.actor.outputs(own.obs, self.spaces), own.allowed
                 )
-                agreed[:, -1] += self.advisers.alike(actions, own.action).sum()
+                agreed[:, -1] += alike(self.advisers.codec, actions, own.action).sum()
             for run, trial in trials.replay(steps, now.values, later.values):
                 ended[run].append(trial)
             rows += steps.reward.shape[1]
         self.positions = np.array([_identified(shares) for shares in agreed / rows])
-        self._predictable = bool(agreed[0].max() / rows > 1 - SAME)
+        self.exact = (agreed.max(1) / rows > 1 - SAME) & (
+            contexts[0].trained - contexts[0].step == len(log.reward)
+        )
         for run in np.flatnonzero(self.positions >= 0).tolist():
             selector, context = self.selectors[run], contexts[run]
             policy = self._behind_log.get(run, selector.single(self.positions[run], context))
@@ -106,15 +109,21 @@ class LoggedController:
             if self.positions[run] == selector.baseline:
                 self.budgets[run].learn_from(log, int(LONGEST * trials.horizon))
 
+    def controller(self, run: int) -> Source | None:
+        """Give the source or the copy that stands for it, if either does."""
+        return [*self.deployment.sources[run], self.deployment.logged, None][self.positions[run]]
+
+    def only(self, run: int, replay: Replay) -> Source | None:
+        """Give that if it took every action there has been. A model then cannot tell what others would do."""
+        return self.controller(run) if self.exact[run] and not replay.lived else None
+
     def deploy(self, run: int, context: Context, replay: Replay) -> None:
         """Deploy the baseline, or else the logged controller, unless the data support another policy."""
         selector, deployment = self.selectors[run], self.deployment
         position = self.positions[run] if selector.baseline is None else selector.baseline
         in_use = selector.single(position, context) if position >= 0 else None
         in_use = self._behind_log.get(run, in_use) if selector.baseline is None else in_use
-        # Where every action follows from the state, a model cannot tell what the one does from the other.
-        informative = replay.lived or not self._predictable
-        if informative and deployment.ahead and deployment.ahead[run].useful:
+        if self.only(run, replay) is None and deployment.ahead and deployment.ahead[run].useful:
             self._by_forecasts(run, in_use, context, deployment.ahead[run].experience(replay))
         elif in_use is not None and not (replay.lived or selector.deployed.frozen[0]):
             selector.deployed = in_use
@@ -161,12 +170,12 @@ class LoggedController:
                 break
 
     def state_dict(self) -> State:
-        """Return the positions. The copy is the deployment's."""
-        return {"positions": self.positions}
+        """Return what is known of it. The copy is the deployment's."""
+        return {"positions": self.positions, "exact": self.exact}
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
-        self.positions = state["positions"]
+        self.positions, self.exact = state["positions"], state["exact"]
 
 
 def _identified(agreement: Array) -> int:

@@ -88,6 +88,7 @@ class LookAhead:
         base: The policy that plans improve on. In plans, these two have positions after the sources'.
         accuracy: As last measured. Before that, the model has the benefit of the doubt.
         error: Of a return, on transitions that the model had not yet seen, if that is greater.
+        surprise: A running mean of that times the error that fitting left. News leaves none; contacts do.
         sparse: Whether rewards are so rare that a correction of the values is left to find them.
         imagined: As in `Outlook`.
         lasting: The source, gain and bias that did best in those rollouts.
@@ -97,6 +98,7 @@ class LookAhead:
     _NUMBERS = (
         "lead",
         "error",
+        "surprise",
         "departures",
         "changed_at",
         "sparse",
@@ -113,7 +115,7 @@ class LookAhead:
         self.dynamics = DynamicsBelief(setup.spaces, self.seed, settings.known_reward)
         self.reference = Reference(self.sources, np.zeros(len(self.sources)), 0.0)
         self.accuracy, self.imagined = Accuracy(0, 0.0, 0.0, 0.0), np.zeros(len(self.sources) + 1)
-        self.lead = self.error = self.departures = 0.0
+        self.lead = self.error = self.surprise = self.departures = 0.0
         self.changed_at, self.sparse = 0, False
         self._correctable = settings.reward is None and any(map(is_greedy, self.sources))
         self.logged: Source | None = None
@@ -124,7 +126,7 @@ class LookAhead:
         self._pending: tuple[bytes, Decision] | None = None
 
     def _plain(self, position: int) -> Plans:
-        return Plans.plain(position, self.settings.lookahead, self.spaces.action_codec.example.size)
+        return Plans.plain(self.spaces, position, self.settings.lookahead)
 
     @property
     def options(self) -> list[Source]:
@@ -171,6 +173,12 @@ class LookAhead:
             return None
         return np.maximum(LEEWAY * self.spaces.action_codec.levels(taken).std(0), LEAST_LEEWAY)
 
+    @property
+    def standing(self) -> float:
+        """The model's weight beside the sources' values, from 0 to 1, by how well each foresees returns."""
+        values = self.accuracy.value_error**2
+        return values / (values + MARGIN**2 * self.surprise) if values else 1.0
+
     def outlook(self) -> Outlook:
         """Say what the model expects of the sources, and of looking ahead."""
         count, gain, doubt = self.decision.promised
@@ -178,6 +186,7 @@ class LookAhead:
         if not self.useful:
             return Outlook(self.imagined, possible=not (self.dynamics.fitted or self.sparse), clarity=1.0)
         clarity = gain / (gain + error + self.little + 1e-300) if count and not self._stuck else 1.0
+        clarity *= self.standing
         return Outlook(
             self.imagined, True, clarity, clarity * gain, gain > 2 * doubt + self.error / 2 + self.little
         )
@@ -189,7 +198,7 @@ class LookAhead:
             self.reference,
             self.gamma,
             self.accuracy.horizon,
-            MARGIN * self.accuracy.error + UNSEEN * self.error,
+            (MARGIN * self.accuracy.error + UNSEEN * self.error) / self.standing,
             self.accuracy.value_error,
             self.dynamics.kept.next_obs.std(0) + 1e-30,
         )
@@ -302,7 +311,7 @@ class LookAhead:
             self.changed_at = 0
         elif replay.lived - self.changed_at >= CHANGED and replay.total > 4 * CHANGED:
             latest = replay.steps(replay.latest(CHANGED), self.run).take(0)
-            if self.dynamics.fitted and self.dynamics.add(latest) > 0.75:
+            if self.dynamics.fitted and self.dynamics.contradicted(latest) > 0.75:
                 self.changed_at, self.next_rehearsal, self.lead = replay.lived - CHANGED, 0, 0.0
                 self.lasting, self._aged = self._plain(self.position), None
         steps, self.reference = self.experience(replay), reference
@@ -318,17 +327,21 @@ class LookAhead:
             value=partial(reference, spaces=self.spaces),
         )
         if self._aged is not None and not logged:  # Errors on its own transitions flatter a model.
-            self.dynamics.simulator = self._aged
-            unseen = measure(steps.take(slice(self.fitted_at - replay.lived, None)), stretches=32).error
+            unseen = measure(
+                self._aged, steps.take(slice(self.fitted_at - replay.lived, None)), stretches=32
+            ).error
         self.dynamics.rebuild(steps, None if logged else UPDATES * (2 - in_use))
-        self.accuracy = measure(
-            steps if logged else steps.take(slice(-RECENT, None)), stretches=256 if logged else 48
+        mean, recent = (
+            self.dynamics.simulator.take([0]),
+            steps if logged else steps.take(slice(-RECENT, None)),
         )
-        if self.settings.criterion == "average" and np.ptp(
-            steps.duration
-        ):  # The model counts steps, not time.
+        self.accuracy = measure(mean, recent, stretches=256 if logged else 48)
+        # The model counts steps, not time.
+        if self.settings.criterion == "average" and np.ptp(steps.duration):
             self.accuracy = self.accuracy._replace(horizon=0)
-        self.error, self._aged = max(self.accuracy.error, unseen), self.dynamics.simulator.take([0])
+        share = 1.0 if logged else 1 - (self.fitted_at / replay.lived) ** 2
+        self.surprise += share * (self.accuracy.error * max(self.accuracy.error, unseen) - self.surprise)
+        self.error, self._aged = max(self.accuracy.error, unseen), mean
         self.known, self.fitted_at, self._pending = replay.lived, replay.lived, None
         self.next_fit = replay.total + max(int(rows * GROWTH[not (in_use and self.useful)]), 2)
         if not self.useful:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyro_vt.algorithms.fvt.returns import HUGE
-from pyro_vt.algorithms.fvt.simulator import Actor, Reward, Simulator
+from pyro_vt.algorithms.fvt.simulator import Actor, Reward, Rollout, Simulator
 from pyro_vt.algorithms.fvt.sparse import spread_out
 from pyro_vt.algorithms.imitation import imitate
 from pyro_vt.core.memory import Memory
@@ -51,8 +51,9 @@ class Plans(NamedTuple):
     offset: Array
 
     @classmethod
-    def plain(cls, source: int, steps: int, entries: int) -> "Plans":
-        """Follow one source as it is."""
+    def plain(cls, spaces: Spaces, source: int = 0, steps: int = 0) -> "Plans":
+        """Follow one source as it is, with room for windows over so many `steps`."""
+        entries = spaces.action_codec.example.size
         gain, follows = np.ones((1, entries)), np.ones((1, steps, entries))
         return cls(np.array([source]), gain, 0 * gain, follows, 0 * follows)
 
@@ -140,6 +141,15 @@ class Plans(NamedTuple):
             np.where(override, 0, np.where(release, 1, self.follows)),
             np.where(override, level, ~release * (self.offset + shift * move[:, None])),
         )
+
+
+def follow(
+    simulator: Simulator, source: Source, starts: Array, steps: int, rng: np.random.Generator
+) -> Rollout:
+    """Roll a source out afresh from each of `starts` ``(n, size)``, with noise of its own."""
+    plans = Plans.plain(simulator.spaces).take([0] * len(starts))
+    actor = plans.actor(simulator, lambda _, count: branches_of(source, simulator.spaces, count), None)
+    return simulator.roll_out(actor, starts, simulator.noise(rng, steps, len(starts)))
 
 
 @dataclass(frozen=True)
@@ -256,22 +266,19 @@ class PlannedPolicy:
         simulator, reference = self.planner.simulator, self.planner.reference
         spaces, rng = simulator.spaces, np.random.default_rng(0)
         valued = spaces.discrete and any(source.q is not None for source in reference.sources)
-        obs, fresh, actions, student = self.states[:0], self.states, [], self.source
-        for _ in range(LESSONS + 1):
-            obs = np.vstack([obs, fresh])
-            actions.append(self.actions(fresh, simulator.allowed(fresh)))
-            network = imitate(
-                spaces, obs, np.concatenate(actions), reference(obs, spaces) if valued else None
-            )
-            student = Source(NAME, network.q, network.weights) if valued else Source(NAME, policy=network)
-            plain = Plans.plain(0, 0, spaces.action_codec.example.size).take([0] * len(self.states))
-            actor = plain.actor(simulator, lambda _, count: branches_of(student, spaces, count), None)  # noqa: B023
-            rollout = simulator.roll_out(
-                actor, self.states, simulator.noise(rng, 2 * self.planner.horizon, len(self.states))
-            )
+
+        def taught(obs: Array, actions: Array) -> Source:
+            network = imitate(spaces, obs, actions, reference(obs, spaces) if valued else None)
+            return Source(NAME, network.q, network.weights) if valued else Source(NAME, policy=network)
+
+        obs, actions = self.states, self.actions(self.states, simulator.allowed(self.states))
+        for _ in range(LESSONS):
+            rollout = follow(simulator, taught(obs, actions), self.states, 2 * self.planner.horizon, rng)
             visited = rollout.obs[rollout.alive > 0.5]
             fresh = visited[spread_among(visited, rng)]
-        return student
+            obs = np.vstack([obs, fresh])
+            actions = np.concatenate([actions, self.actions(fresh, simulator.allowed(fresh))])
+        return taught(obs, actions)
 
     def state_dict(self) -> State:
         """Return all but the source."""

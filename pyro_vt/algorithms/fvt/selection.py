@@ -363,15 +363,15 @@ class Selector:
         TD errors count only against a deployed policy that has no trials, as after a change of the plant.
         A look-ahead may also rest on a gain that is credible in its model, if the trials lean the same way.
         """
-        candidates, leads, td = (
-            ranking.candidates,
-            ranking.posterior.leads()[:, DEPLOYED],
-            ranking.posterior.td,
-        )
+        candidates, posterior, td = ranking.candidates, ranking.posterior, ranking.posterior.td
+        counts = same(candidates, self.record.policies) @ self.record.trials.weight
+        # A snapshot may fail from starts that its few trials did not have, so it is given half a failure.
+        failure = (posterior.mean - posterior.mean.min()).clip(max=context.scale) * candidates.frozen
+        failure[DEPLOYED] = 0
+        leads = posterior._replace(mean=posterior.mean - failure / (2 * counts + 2)).leads()[:, DEPLOYED]
         fixed = ((candidates.kind == AS_IT_IS) | candidates.frozen) & ~same(candidates, self.deployed)[:, 0]
-        tried = same(candidates, self.record.policies) @ self.record.trials.weight >= 0.5
         looked = self.record.trials.weight @ (self.record.policies.kind == LOOKING_AHEAD) >= 0.5
-        tried |= candidates.kind == LOOKING_AHEAD
+        tried = (counts >= 0.5) | (candidates.kind == LOOKING_AHEAD)
         log_odds = (
             log_ndtr(leads)
             - log_ndtr(-leads)

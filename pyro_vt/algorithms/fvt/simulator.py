@@ -22,11 +22,17 @@ MOST_CHOICES = 32
 """With more choices than this, a categorical action is known to the model only by its position."""
 
 
+def is_one_hot(spaces: Spaces) -> bool:
+    """Say whether actions are categorical, and few enough to have an input each."""
+    codec = spaces.action_codec
+    return codec.example.dtype.kind != "f" and codec.width <= MOST_CHOICES
+
+
 def inputs_of(spaces: Spaces, obs: Array, action: Array) -> Array:
     """Describe observations and actions. Categorical actions count both as ordered and as one-hot."""
     codec = spaces.action_codec
     parts = [spaces.encode(obs), codec.levels(action)]
-    if action.dtype.kind != "f" and codec.width <= MOST_CHOICES:
+    if is_one_hot(spaces):
         parts.append(codec.encode(action))
     return np.concatenate(parts, -1, dtype=np.float32)
 

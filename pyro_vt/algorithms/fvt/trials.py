@@ -32,6 +32,8 @@ PACED = 8
 """Whole episodes over which the pace is averaged."""
 TD_MEMORY, TD_DOUBT = 500, 30
 """Transitions over which TD errors are forgotten, and those at which they are half believed."""
+INSTRUMENTS, UNEXPLAINED = 8, 0.1
+"""TD errors are regressed on so many sources' values of the action. This share of the rest still counts."""
 CORRELATED, CLEARLY = 0.5, 4.0
 """A source's units are converted if its rewards correlate so with the real ones, and its error falls so."""
 
@@ -65,23 +67,33 @@ class TDErrors:
         # Converted values no longer say what return to expect, so those that did need far more cause.
         self.clearly = CLEARLY ** (1 + promising)
         self.sums = np.zeros((7, runs, sources))
+        # Of a 1 and those values, with themselves, the reward and each implied one.
+        self._count = 1 + min(sources, INSTRUMENTS)
+        self.products = np.zeros((runs, self._count, self._count + 1 + sources))
         self.rewards = np.tile([np.inf, -np.inf], (runs, 1))  # The least and the greatest.
         self.terminates = np.zeros(runs, bool)
 
-    def add(self, reward: Array, implied: Array, terminated: Array) -> None:
-        """Count transitions ``(runs, n)``. However many come at once, they count alike."""
+    def add(self, reward: Array, worth: Array, implied: Array, terminated: Array) -> None:
+        """Count transitions ``(runs, n)``, with each source's `worth` of the action. A batch counts alike."""
         kept, moments = TD_MEMORY / (TD_MEMORY + reward.shape[1]), np.ones((7, *implied.shape))
         moments[1], moments[2], moments[3] = terminated[..., None], reward[..., None], implied
         moments[4:] = moments[[2, 3, 2]] * moments[[2, 3, 3]]
         self.sums += moments.sum(2)
         self.sums *= kept
+        columns = np.concatenate(
+            [moments[0, ..., :1], worth[..., :INSTRUMENTS], moments[2, ..., :1], implied], -1
+        )
+        self.products += columns[..., : self._count].swapaxes(1, 2) @ columns
+        self.products *= kept
         self.terminates |= terminated.any(1)
         np.minimum(self.rewards[:, 0], reward.min(1), out=self.rewards[:, 0])
         np.maximum(self.rewards[:, 1], reward.max(1), out=self.rewards[:, 1])
 
     def fade(self, run: int) -> None:
         """Let a run's errors so far count for only a few transitions, since its plant has changed."""
-        self.sums[:, run] *= min(TD_DOUBT / self.sums[0, run, 0], 1)
+        kept = min(TD_DOUBT / self.sums[0, run, 0], 1)
+        self.sums[:, run] *= kept
+        self.products[run] *= kept
 
     def _means(self) -> Array:
         return self.sums[1:] / np.maximum(self.sums[0], 1e-300)
@@ -139,17 +151,29 @@ class TDErrors:
         scale, shift = np.choose(chosen, options)
         return Units(scale, shift, np.nan_to_num(np.choose(chosen, errors), nan=1e300))
 
-    def log_likelihood(self, units: Units, negligible: Array) -> Array:
+    def bias(self, units: Units) -> Array:
+        """Estimate the part of each source's squared error that follows from the state and the action.
+
+        The rest may be only the luck of the next state, of which a source with flatter values has less.
+        """
+        means = np.nan_to_num(self.products / np.maximum(self.products[:, :1, :1], 1e-300))
+        gram, reward, implied = np.split(means, [self._count, self._count + 1], -1)
+        moments = reward - units.scale[:, None] * implied - units.shift[:, None] * gram[..., :1]
+        ridge = np.eye(self._count) * (1e-9 * gram + 1e-300)
+        explained = np.fmin((moments * np.linalg.solve(gram + ridge, moments)).sum(1), units.error)
+        return UNEXPLAINED * units.error + (1 - UNEXPLAINED) * explained.clip(0)
+
+    def log_likelihood(self, error: Array, negligible: Array) -> Array:
         """Score the sources by their errors, on a log scale.
 
         The score stays bounded as transitions accumulate, since an approximate Q-function's errors are
         not noise that averages out.
         """
-        return -self.confidence * np.log(units.error + negligible[:, None] + 1e-300)
+        return -self.confidence * np.log(error + negligible[:, None] + 1e-300)
 
     def state_dict(self) -> State:
         """Return the moments."""
-        return {name: getattr(self, name) for name in ("sums", "rewards", "terminates")}
+        return {name: getattr(self, name) for name in ("sums", "products", "rewards", "terminates")}
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
