@@ -26,7 +26,6 @@ nav:
       - "The default: fvt": fvt.md
       - Guides and priors: guides.md
       - The mathematics: mathematics.md
-      - Theory, as code: theory.md
   - Results:
       - Transfer: results.md
       - The papers' figures: reproduction.md

@@ -1,4 +1,4 @@
-"""Print the figures of docs/theory.md, and redraw its picture."""
+"""Print the figures of docs/mathematics.md, and redraw its picture."""
 
 import time
 from pathlib import Path

@@ -47,7 +47,9 @@ class Maze(ScalarEnv):
         maze: The index of a built-in maze, a drawing, or the path of a file that holds one (as text, a
             path must end in ``.txt``). The 20 built-in mazes are 10 by 10, and those with equal
             ``index // 5`` share a goal. A drawing has ``.`` for floor, ``#`` for wall and ``G`` for
-            the goal, is at most 100 by 100, and needs no border.
+            the goal, is at most 100 by 100, and needs no border. Every floor tile must have a way to a
+            goal. A title above, blank lines, indentation and letter case make no difference. A file has
+            at most 100,000 bytes, of UTF-8 or of UTF-16 with a byte-order mark.
         render_mode: ``"rgb_array"`` or ``None``.
 
     Attributes:

@@ -123,7 +123,8 @@ class Agent(BaseAgent):
         """Return the deployed policy as a Torch module that runs without this package.
 
         It takes observations as tensors with any leading axes. It gives action values ``(..., actions)``
-        where the deployed policy has them, and otherwise actions.
+        where the deployed policy has them, and otherwise actions. Action masks are not applied. It can be
+        scripted, unless the observation is a Dict whose parts differ in structure.
 
         Args:
             path: An ``.onnx`` file to write the module to, which then gives actions.
@@ -154,6 +155,9 @@ class Agent(BaseAgent):
         """Return draws from the guide and the prior in the installed ArviZ's own container.
 
         They are independent, so R-hat and ESS say nothing of them: summarise with ``kind="stats"``.
+        ``posterior`` and ``prior`` hold the weights by block, any further sites, and ``q``: of every Discrete
+        action, or else of the deployed one. ``constant_data`` holds the observations, the actions deployed
+        there, the trust, and the transitions' rewards and actions.
 
         Args:
             obs: Observations at which to give ``q``. By default eight from the replay.

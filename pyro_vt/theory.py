@@ -235,7 +235,7 @@ def softmin_distance(
     """Compute the smoothed distance to the nearest source that governs MGVT (the paper's equation 5).
 
     With ``d_j`` the Euclidean distance to source ``j``, it is
-    ``sum_j softmax(-d / (2 bandwidth))_j d_j / bandwidth``.
+    ``sum_j softmax(-d / (2 bandwidth))_j d_j / bandwidth``. Its units are not those of `gaussian_distance`.
 
     Args:
         target: The task's optimal weights, shape ``(..., size)``.

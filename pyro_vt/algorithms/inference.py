@@ -77,8 +77,8 @@ class InferenceSettings(Settings):
         prior: A distribution, Pyro code or its ``module:name``. By default the method's own.
         prior_options: Keywords for a prior's code.
         guide: ``"cholesky"``, ``"low-rank"``, ``"diagonal"``, a stock autoguide such as
-            ``"AutoNormal"``, or a factory or its ``module:name``. By default the first up to 2,000
-            weights and the second beyond, or the third if the KL term has no closed form.
+            ``"AutoNormal"``, or a factory or its ``module:name``. ``fvt`` has an exact default. Otherwise
+            it is the first up to 2,000 weights, the second beyond, or the third without a closed-form KL.
         guide_options: Keywords for the guide, such as ``rank``.
         anchor: Shift and rescale a guide from elsewhere so that it starts at the prior.
         model: A function, or its ``module:name``, that takes the method's Pyro model and returns another.

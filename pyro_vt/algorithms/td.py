@@ -38,7 +38,7 @@ class TDSettings(QSettings):
     Attributes:
         start: ``"scratch"``, or ``"source"`` for one source chosen at random.
         target: ``"mellow"`` is the paper's residual-gradient TD error; ``"double"`` is Double DQN's.
-        hidden: Widths of a new network's hidden layers; none for a linear function. By default the
+        hidden: Widths of a new network's hidden layers; ``()`` for a linear function. By default the
             sources' architecture where they share a plain one, and otherwise two layers of 64.
         grid: Put this many radial features along each axis of a bounded observation.
         scale_inputs: Map bounded observations to [-1, 1] in a new network. The sources' architecture keeps

@@ -50,7 +50,11 @@ class Diagnosis:
     Attributes:
         findings: Answers under ``sources``, ``dynamics``, ``movement``, ``residuals``,
             ``predictions`` and ``guide``, as far as the method has any.
-        figures: The numbers behind them.
+        figures: The numbers behind them: ``dynamics_horizon`` and ``dynamics_error``; ``weights_moved`` and
+            ``weights_spread``, in the prior's standard deviations; ``values_moved`` and ``values_std`` of
+            the actions taken; the root mean square TD error ``residual``, its ``residual_ratio`` to what the
+            model expects, and the ``coverage`` of its 95% interval; ``return_error``, ``return_bias`` and
+            the ``return_coverage`` of 90% intervals; and the guide's ``width`` and ``khat``.
         trust: The reliance on each source, most first.
     """
 

@@ -468,7 +468,8 @@ class BaseAgent:
             path: A file from `save`.
             env: The environment to go on in; not needed for `act` and `observe`. An episode in
                 progress continues if `env` still stands where it did. Otherwise `env` is reset.
-            device: Where tensors live.
+                Actions keep within its bounds.
+            device: Where tensors live. On another kind of device the agent makes other draws.
             **code: Any code of yours that the agent was built from, under the same keywords, and its
                 sources' as ``policies=`` and ``modules=``.
         """

@@ -42,7 +42,10 @@ _HINTS = {
 
 
 class Plan(Settings):
-    """How much to run.
+    """How much to run: the top-level keys of a configuration.
+
+    A configuration may have 1 MiB, nested 20 deep. It may ask for 100,000 runs of a billion steps,
+    1,000 methods, 10,000 evaluations in a run, and 10,000 sources to train.
 
     Attributes:
         runs: Independent runs of each method, each with its own target and sources.

@@ -57,7 +57,8 @@ def run(
         progress: Show a progress bar.
         callback: Called in the working process after each step of each run, with ``method``, ``run``
             and what `Agent.learn` gives its callback. After an evaluation it also gets the means
-            ``evaluation/return`` and so on. Returning False stops that run.
+            ``evaluation/return`` and so on. Returning False stops that run, which is scored on the steps
+            that it took.
         tensorboard: Log the same numbers to the folder ``tensorboard`` in `out`.
         **options: ``runs``, ``steps``, ``seed``, ``measure`` and the other keys of `Plan`, and any
             setting, which goes to every method that has it.

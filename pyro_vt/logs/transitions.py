@@ -61,6 +61,7 @@ class Transitions:
 
         A column with a usual name, such as ``rewards``, ``terminals`` or ``episode_id``, need not be given.
         To ignore one, give False for its part. An episode's last row may hold only an observation.
+        Times may be numbers, times of day, or dates in figures or with English months.
 
         Args:
             frame: The table, oldest row first. The other arguments name its columns.
@@ -133,6 +134,9 @@ class Transitions:
         cls, path: PathLike, *, decimal: str | None = None, encoding: str = "utf-8-sig", **options: Any
     ) -> "Transitions":
         """Read a CSV or Parquet file. Errors count a CSV file's rows as a spreadsheet does.
+
+        A CSV file may be separated by commas, semicolons, tabs or bars, and may have decimal commas and
+        thousands marks. Its header must be within the first 50 lines.
 
         Args:
             path: The file.

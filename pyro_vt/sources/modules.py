@@ -31,6 +31,9 @@ def from_modules(
 ) -> tuple[list[Source], Spaces]:
     """Copy modules that map a batch of observations to action values. The originals stay as they are.
 
+    The copies are in float32 and eval mode. The features that a module lends to ``fvt`` are the input of its
+    last linear layer, or else its outputs.
+
     Args:
         modules: One module, several, or a mapping from names to modules.
         env: An environment with their spaces, or those spaces.

@@ -94,6 +94,10 @@ def from_sb3(
 ) -> tuple[list[Source], Spaces]:
     """Read archives of DQN, QR-DQN, PPO, MaskablePPO, A2C, TRPO, SAC, TQC, TD3, DDPG and ARS.
 
+    The activation must be ReLU, LeakyReLU, ELU, GELU, SiLU, Tanh or Sigmoid. An archive is refused if a
+    member has over 512 MiB, or over 16 MiB and is compressed more than 100-fold. Weights go through Torch's
+    ``weights_only`` loader, and other pickles are read with inert stand-ins for their classes.
+
     Args:
         paths: One or more files from ``model.save``; the ``.zip`` may be left off. A folder, or a pattern
             such as ``agents/*.zip``, stands for its archives in alphabetical order.
