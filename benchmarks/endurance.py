@@ -113,7 +113,7 @@ class Camera(gym.Env):
         return frames, float(action), False, False, {}
 
 
-def images(total):
+def images(method, total):
     def report(stage):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         size = path.stat().st_size / 1e9
@@ -121,7 +121,7 @@ def images(total):
 
     env = gym.wrappers.TimeLimit(Camera(), 1_000)
     policies = {"dark": lambda obs: int(obs[0, 0, 0] < 128), "bright": lambda obs: int(obs[0, 0, 0] > 16)}
-    agent = vt.Agent(env, vt.Sources.from_policies(policies, env), method="bandit", seed=0)
+    agent = vt.Agent(env, vt.Sources.from_policies(policies, env), method=method, seed=0)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "agent")
         agent.learn(total, checkpoint=path)
@@ -146,6 +146,6 @@ if __name__ == "__main__":
     elif options.what == "restarts":
         restarts(options.method, options.total or 10, options.continuous)
     elif options.what == "images":
-        images(options.total or 50_000)
+        images(options.method, options.total or 50_000)
     else:
         wake(options.folder)

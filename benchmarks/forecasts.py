@@ -1,18 +1,23 @@
 """What a log is worth: the policy that `fit` deploys, the forecasts, and the budget.
 
     python benchmarks/forecasts.py AGENTS INVENTORY [logs] [budget] [timing] [--tuning] [--out FOLDER]
+    python benchmarks/forecasts.py AGENTS INVENTORY rivals --d3rlpy PYTHON
 
 AGENTS is as for ``outside.py``. INVENTORY is a folder of DQN archives for ``tasks.Inventory``, which
 needs ``pip install or-gymnasium``. Rows are kept on disk as they come, so a second call does what is missing.
+PYTHON is the interpreter of an environment that has d3rlpy, and ``rivals`` comes after ``logs``.
 """
 
 import argparse
 import itertools
+import json
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -102,7 +107,7 @@ def straying(case: Case, policy: Policy, share: float, seed: int) -> Policy:
     return lambda obs: space.sample() if rng.random() < share else policy(obs)
 
 
-def record(case: Case, controller: Policy, rows: int, seed: int) -> vt.Transitions:
+def record(case: Case, controller: Policy, rows: int, seed: int) -> pd.DataFrame:
     env, found = case.make(), []
     obs, _ = env.reset(seed=seed)
     for _ in range(rows):
@@ -110,7 +115,11 @@ def record(case: Case, controller: Policy, rows: int, seed: int) -> vt.Transitio
         found.append((*obs, *later, np.ravel(action)[0], reward, terminated, truncated))
         obs = env.reset()[0] if terminated or truncated else later
     names = [[f"{side}{i}" for i in range(len(obs))] for side in "xy"]
-    frame = pd.DataFrame(found, columns=[*names[0], *names[1], "action", "reward", "terminated", "truncated"])
+    return pd.DataFrame(found, columns=[*names[0], *names[1], "action", "reward", "terminated", "truncated"])
+
+
+def as_log(frame: pd.DataFrame) -> vt.Transitions:
+    names = [list(frame.filter(regex=rf"^{side}\d")) for side in "xy"]
     return vt.Transitions.from_frame(
         frame, obs=names[0], next_obs=names[1], **{x: x for x in frame.columns[-4:]}
     )
@@ -124,7 +133,7 @@ def after_log(
     controller = straying(case, case.mediocre if quality == "mediocre" else case.good, stray, seed)
     agent = vt.Agent(case.make(), case.sources, seed=seed, gamma=case.gamma)
     before = returns(case, agent.predict, 100, batched=True)
-    agent.fit(record(case, controller, ROWS, seed))
+    agent.fit(as_log(record(case, controller, ROWS, seed)))
     table, count = agent.forecast(case.steps), 12 if "look-ahead" in agent.deployed else 100
     after, logged, good = (
         returns(case, agent.predict, count, batched=True),
@@ -139,6 +148,10 @@ def after_log(
     row |= {name: [x.mean(), x.std(ddof=1) / count**0.5] for name, x in leads.items()}
     row |= {"gap": (good - logged[:count]).mean(), "true": true, "logged": logged.mean()}
     return row | {name: table[name].tolist() for name in table}
+
+
+def rank_correlation(first: list[float], second: list[float]) -> float:
+    return pd.Series(first).corr(pd.Series(second), "spearman")
 
 
 def logs(arguments: argparse.Namespace) -> None:
@@ -159,9 +172,7 @@ def logs(arguments: argparse.Namespace) -> None:
     table["held"] = [
         np.mean((np.array(x.low) <= x.true) & (x.true <= np.array(x.high))) for x in table.itertuples()
     ]
-    table["rank"] = [
-        pd.Series(x).corr(pd.Series(y), "spearman") for x, y in zip(table["mean"], table.true, strict=True)
-    ]
+    table["rank"] = list(map(rank_correlation, table["mean"], table.true))
     shown = [
         "family",
         "quality",
@@ -188,6 +199,62 @@ def logs(arguments: argparse.Namespace) -> None:
     )
     print("Rank correlation with random actions:", interval(varied["rank"].dropna()))
     print(f"Called better, and better: {(called.true > called.logged).sum()} of {len(called)}.")
+
+
+def by_d3rlpy(case: Case, seed: int, python: str) -> dict[str, Any]:
+    """Give d3rlpy the mediocre log with random actions. Of CQL's policies, the best in hindsight counts."""
+    controller, spaces = straying(case, case.mediocre, STRAY, seed), case.sources.spaces
+    frame, codec = record(case, controller, ROWS, seed), spaces.action_codec
+    obs, ended = frame.filter(regex=r"^x\d").to_numpy(np.float32), frame.terminated.to_numpy()
+    cut = frame.truncated.to_numpy() & ~ended
+    starts = np.append(True, (ended | cut)[:-1]) | (not (ended | cut).any())
+    cut[-1] = not ended[-1]
+
+    def standard(rows: np.ndarray) -> np.ndarray:
+        return np.float32((rows - obs.mean(0)) / obs.std(0))
+
+    def unit(actions: np.ndarray) -> np.ndarray:
+        return actions if spaces.discrete else codec.encode(np.float32(actions).reshape(-1, 1))
+
+    def cql(path: Path) -> Policy:
+        policy = torch.jit.load(path)
+        return lambda rows: policy(torch.from_numpy(standard(rows))).numpy() * getattr(codec, "reach", 1)
+
+    log = {
+        "obs": standard(obs),
+        "action": unit(frame.action.to_numpy()),
+        "terminated": ended,
+        "truncated": cut,
+    }
+    log["reward"] = frame.reward.to_numpy(np.float32) / frame.reward.abs().mean()
+    log["advice"] = np.stack([unit(follower(case.sources, x)(obs)) for x in case.sources.names])
+    with TemporaryDirectory() as name:
+        np.savez(Path(name, "log.npz"), **log, starts=starts, gamma=case.gamma, width=codec.width)
+        subprocess.run(
+            [python, Path(__file__).with_name("d3rlpy_peer.py"), name], check=True, capture_output=True
+        )
+        earned = max(returns(case, cql(x), 100, batched=True).mean() for x in Path(name).glob("*.pt"))
+        return {"fqe": np.load(Path(name, "values.npy")).tolist(), "cql": float(earned)}
+
+
+def rivals(arguments: argparse.Namespace) -> None:
+    ours, each = json.loads((arguments.out / "logs.json").read_text()), list(enumerate(cases(arguments)))
+    jobs = {
+        f"{case.family} {n} mediocre {STRAY}": partial(
+            by_d3rlpy, case, 1_000 * arguments.tuning + n, arguments.d3rlpy
+        )
+        for n, case in each
+    }
+    table = kept(arguments.out / "rivals.json", jobs.items()).join(pd.DataFrame([ours[key] for key in jobs]))
+    shown = pd.DataFrame(
+        {
+            "fvt closes": table.over_logged.str[0] / table.gap,
+            "CQL closes": (table.cql - table.logged) / table.gap,
+            "forecast ranks": list(map(rank_correlation, table["mean"].str[:-1], table.true.str[:-1])),
+            "FQE ranks": list(map(rank_correlation, table.fqe, table.true.str[:-1])),
+        }
+    )
+    print(shown.set_index(table.family).round(2), shown.agg(interval), sep="\n")
 
 
 def guarded(
@@ -250,7 +317,7 @@ def budget(arguments: argparse.Namespace) -> None:
 def timing(arguments: argparse.Namespace) -> None:
     case = next(case for case in cases(arguments) if case.family == "heating")
     for rows in (10_000, 100_000, 1_000_000)[: 2 + arguments.million]:
-        log = record(case, straying(case, case.mediocre, STRAY, 0), rows, 0)
+        log = as_log(record(case, straying(case, case.mediocre, STRAY, 0), rows, 0))
         agent, started = vt.Agent(case.make(), case.sources, seed=0, gamma=case.gamma), time.process_time()
         agent.fit(log)
         fitted = time.process_time()
@@ -262,11 +329,12 @@ def timing(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"logs": logs, "budget": budget, "timing": timing}
+    parts = {"logs": logs, "budget": budget, "timing": timing, "rivals": rivals}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("agents", type=Path)
     parser.add_argument("inventory", type=Path)
-    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    parser.add_argument("parts", nargs="*", default=list(parts)[:-1], help=", ".join(parts))
+    parser.add_argument("--d3rlpy", help="The interpreter for rivals.")
     parser.add_argument("--tuning", action="store_true")
     parser.add_argument("--runs", type=int, default=13, help="Guarded ones on each target.")
     parser.add_argument("--episodes", type=int, default=8, help="Of each such run.")
