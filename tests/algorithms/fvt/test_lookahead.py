@@ -239,11 +239,12 @@ def test_forecasts_hold_the_closed_form_and_fit_deploys_a_better_policy(fitted):
 
 
 def test_a_log_without_other_actions_leaves_its_controller_deployed_and_says_why():
-    agent = agent_for(Tank(), {"high": steady(1.0), "idle": steady(0.0)})
+    agent = agent_for(Tank(), {"high": steady(1.0), "idle": steady(0.0), "near": steady(0.59)})
     agent.fit(log_of(steady(0.65), rows=200))
     table = agent.forecast(20)
     assert earned(agent.predict) > steady_return(0.65) - 0.05
     assert "never" in table.note["high"]
+    assert "never" in table.note["near"]
     width = table.high - table.low
     assert width["high"] > 3 * width["agent"]
 
@@ -288,3 +289,41 @@ def test_a_baseline_must_be_a_source_and_a_budget_needs_one():
         agent_for(Tank(), baseline="loww")
     with pytest.raises(ValueError, match="needs baseline"):
         agent_for(Tank(), budget=math.pi)
+
+
+class Cellar(gym.Env):
+    """Cools by a degree unless it is heated, at a small cost. Frost is paid for dearly, and only then."""
+
+    observation_space, action_space = gym.spaces.Box(-99, 99, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.degrees, self.steps = 20, 0
+        return np.float32([20]), {}
+
+    def step(self, action):
+        self.degrees, self.steps = min(self.degrees + 2 * action - 1, 20), self.steps + 1
+        reward = self.steps % 2 - 0.05 * action - 3 * (self.degrees <= 0)
+        return np.float32([self.degrees]), reward, False, False, {}
+
+
+def test_a_loss_that_shows_late_is_approached_by_small_steps():
+    rules = {"off": lambda obs: 0, "on": lambda obs: 1}
+    agent, rewards = agent_for(Cellar(), rules, baseline="on", budget=3.0, lookahead=0), []
+    agent.learn(200, callback=lambda report: rewards.append(report["reward"]))
+    shortfall = np.cumsum(np.arange(1, 201) % 2 - 0.05 - rewards)
+    assert shortfall.min() < -0.1  # It did try going without.
+    assert shortfall.max() < 1e-6
+
+
+def test_a_model_that_foresees_returns_no_better_than_the_values_has_little_weight():
+    def standing(noise):
+        rng, layer = np.random.default_rng(0), torch.nn.Linear(1, 5)
+        layer.weight.data[:], layer.bias.data[:] = 0.1, torch.tensor([-1, -0.9, -1, -1, -1])
+        env = gym.wrappers.TransformReward(Tank(gym.spaces.Discrete(5)), lambda x: x + noise * rng.normal())
+        agent = vt.Agent(env, vt.Sources.from_modules([layer], env, gamma=0.9), seed=0, lookahead=6)
+        agent.learn(200)
+        return agent.learner.ahead[0].standing
+
+    values = np.sum(0.81 ** np.arange(6))  # The variance of six discounted draws; the model's error adds six.
+    assert standing(3.0) == pytest.approx(values / (values + 4 * 6), rel=0.5)
+    assert standing(0.0) > 0.9

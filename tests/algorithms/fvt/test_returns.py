@@ -1,5 +1,7 @@
 """The model of returns, and what is tried, trusted and deployed by it."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pyro
@@ -91,6 +93,19 @@ def test_rules_are_told_apart_by_their_returns_alone(toys):
     assert env.taken.count(1) > 30
     advantage = agent.to_arviz(draws=200).posterior["advantage"].mean(["chain", "draw"])
     assert advantage.values.argsort().tolist() == np.argsort(env.rewards).tolist()
+
+
+def test_flat_values_get_no_credit_for_having_less_noise():
+    """Two states come at random, and one pays 10. The wrong values have the smaller TD errors."""
+    spaces, rng = vt.Spaces(gym.spaces.Discrete(2), gym.spaces.Discrete(2)), np.random.default_rng(0)
+    layers = {name: torch.nn.Linear(2, 2, bias=False) for name in ("flat", "right")}
+    layers["right"].weight.data = torch.tensor([[45.0, 55.0], [44.9, 54.9]])
+    layers["flat"].weight.data = torch.tensor([[47.5, 52.5], [47.4, 52.4]])
+    agent = vt.Agent(spaces, vt.Sources.from_modules(layers, spaces, gamma=0.9), seed=0, lookahead=0)
+    for state, later in itertools.pairwise(rng.integers(2, size=150).tolist()):
+        action = agent.act(state)
+        agent.observe(state, action, 10 * state - 0.1 * action, later)
+    assert agent.trust()["right"] > 0.9
 
 
 def test_sources_that_act_alike_form_a_group():
