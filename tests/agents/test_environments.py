@@ -1,5 +1,7 @@
 """Environments as they come."""
 
+from itertools import islice
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -167,12 +169,12 @@ def test_the_scale_of_rewards_does_not_matter(method, prize):
 
 @pytest.mark.parametrize("prize", [0.1, 1e4])
 def test_fvt_mostly_copes_with_a_target_that_pays_on_another_scale_than_its_sources(prize):
-    agents = [agent_of("fvt", gym.make("toys/Ring-v0", prize=prize), seed=seed) for seed in range(5)]
-
-    for agent in agents:
+    def copes(seed):
+        agent = agent_of("fvt", gym.make("toys/Ring-v0", prize=prize), seed=seed)
         agent.learn(600)
+        return (agent.evaluate(env_for("fvt"), 10)["return"] == 1).all()
 
-    assert sum((agent.evaluate(env_for("fvt"), 10)["return"] == 1).all() for agent in agents) >= 4
+    assert len(list(islice(filter(copes, range(5)), 4))) == 4  # The fifth seed is run only if one fails.
 
 
 class Endless(Ring):

@@ -372,19 +372,24 @@ def test_normalising_wrappers_go_on_from_their_statistics(route, tmp_path):
     assert digest(second) == digest(first)
 
 
-def test_frames_take_a_byte_a_pixel_and_saving_copies_none(tmp_path):
+@pytest.mark.parametrize("settings", [{"method": "bandit"}, {"fourier_pairs": 2}], ids=["bandit", "fvt"])
+def test_frames_take_a_byte_a_pixel_and_saving_copies_none(settings, tmp_path):
     spaces = vt.Spaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(2))
     frames = np.random.default_rng(0).integers(256, size=(256, 4, 84, 84), dtype=np.uint8)
-    agent = vt.Agent(spaces, vt.Sources.from_policies([still], spaces), method="bandit", seed=0)
+    agent = vt.Agent(spaces, vt.Sources.from_policies([still], spaces), seed=0, **settings)
+    tracemalloc.start()
     for obs, next_obs in itertools.pairwise(frames):
         agent.observe(obs, 0, 0.0, next_obs)
     agent.save(tmp_path / "agent")
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
 
     tracemalloc.start()
     agent.save(tmp_path / "agent")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
+    assert kept < 1.5 * frames.nbytes
     assert peak < frames.nbytes / 4
     assert (tmp_path / "agent").stat().st_size < 1.1 * frames.nbytes
     replay = vt.Agent.load(tmp_path / "agent", policies=[still]).learner.replay

@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -143,6 +144,27 @@ def test_another_device_learns_the_same_and_an_update_fetches_only_its_loss(
 
     np.testing.assert_allclose(values.mean, expected.q_values(obs, draws=4).mean, rtol=1e-3)
     assert accelerator.waits == [aten._local_scalar_dense.default] * waits
+
+
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+def test_a_correction_learned_on_a_device_is_exported_and_is_a_source_on_the_cpu(accelerator):
+    rng, spaces = np.random.default_rng(0), vt.Spaces(gym.spaces.Box(-1, 1, (4,)), gym.spaces.Discrete(2))
+    obs, actions = np.float32(rng.uniform(-1, 1, (300, 4))), rng.integers(2, size=300)
+    log = pd.DataFrame({"obs": list(obs), "action": actions, "reward": actions, "terminated": True})
+    wrong = torch.nn.Linear(4, 2)
+    wrong.weight.data, wrong.bias.data = torch.zeros(2, 4), torch.tensor([1.0, 0.0])
+    sources = vt.Sources.from_modules([wrong], spaces, gamma=0.9)
+
+    with accelerator, Uploads():
+        agent = vt.Agent(spaces, sources, seed=0, device="meta")
+        agent.fit(vt.Transitions.from_frame(log))
+        joined = agent.sources + agent
+    module = agent.export()
+
+    assert agent.deployed.startswith("the correction")
+    assert (joined.actions(obs)[-1] == 1).all()
+    np.testing.assert_allclose(module(torch.tensor(obs)).detach(), joined.q_values(obs)[-1], atol=1e-3)
+    assert vt.Agent(spaces, joined[[1]], seed=0).predict(obs[0]) == 1
 
 
 @pytest.mark.parametrize(("hidden", "expected"), [((8,), 1), ((250, 250), 2)])

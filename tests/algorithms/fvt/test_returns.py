@@ -4,6 +4,7 @@ import itertools
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import torch
@@ -193,6 +194,25 @@ def test_consecutive_calls_need_not_chain(toys):
     assert np.mean(plants[0].right[-100:]) > 0.9
 
 
+@pytest.mark.parametrize(("jitter", "delay"), [(1e-3, 0), (0.0, 1)], ids=["read again", "observed late"])
+def test_a_sensor_may_be_read_again_and_a_step_observed_late(toys, jitter, delay):
+    plant, hours, rng, waiting = toys.Shifts(2), np.eye(4), np.random.default_rng(0), []
+    spaces = vt.Spaces(gym.spaces.Box(-1, 2, (4,)), plant.action_space)
+    sources = vt.Sources(on_shifts(toys, plant).sources, spaces, toys.GAMMA)
+    agent = vt.Agent(spaces, sources, seed=0, fourier_pairs=4, lookahead=0)
+    plant.reset(seed=0)
+
+    for _ in range(400):
+        obs = hours[plant.hour] + jitter * rng.normal(size=4)
+        hour, reward, *_ = plant.step(action := agent.act(obs))
+        waiting.append((obs, action, reward, hours[hour]))
+        if len(waiting) > delay:
+            agent.observe(*waiting.pop(0))
+
+    assert agent.deployed == "2"
+    assert np.mean(plant.right[-200:]) > 0.9
+
+
 def test_a_plant_that_becomes_another_known_kind_is_followed(toys):
     env = toys.Shifts(0)
     agent = on_shifts(toys, env)
@@ -284,3 +304,52 @@ def test_a_log_of_the_sources_own_policy_leaves_it_deployed(toys):
     agent.fit(toys.log_of(env, agent.predict, 1_100))
 
     assert agent.evaluate(env, 3)["return"].mean() >= before
+
+
+class Shop(gym.Env):
+    """Orders crates of five, which arrive after the next day. It sees its stock and the last order."""
+
+    observation_space, action_space = gym.spaces.Box(0, np.inf, (2,)), gym.spaces.Discrete(7)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.stock, self.coming, self.day = 25, 15, 0
+        return np.float32([self.stock, self.coming]), {}
+
+    def step(self, action):
+        sold = min(self.stock, self.np_random.poisson(15))
+        profit = 2 * sold - self.coming - 0.2 * (self.stock - sold)
+        self.stock, self.coming, self.day = self.stock - sold + self.coming, 5 * int(action), self.day + 1
+        return np.float32([self.stock, self.coming]), profit / 15, False, self.day == 40, {}
+
+
+def ordering_up_to(level):
+    """Q-values whose best order brings the stock and what is coming nearest to `level`."""
+    layer, orders = torch.nn.Linear(2, 7), 5 * torch.arange(7.0)
+    layer.weight.data = -0.002 * orders[:, None].repeat(1, 2)
+    layer.bias.data = 15 + 0.002 * orders * (level - orders / 2)
+    return layer
+
+
+def test_an_inventory_rules_log_lifts_poorer_sources_to_what_the_rule_earns():
+    def rule(obs):
+        return int(np.clip(round((52 - obs.sum()) / 5), 0, 6))
+
+    def days(policy, seeds):
+        env, rows = Shop(), []
+        for seed in seeds:
+            obs, over = env.reset(seed=seed)[0], False
+            while not over:
+                next_obs, reward, _, over, _ = env.step(action := policy(obs))
+                rows.append((obs, action, reward, next_obs, over))
+                obs = next_obs
+        return pd.DataFrame(rows, columns=["obs", "action", "reward", "next_obs", "truncated"])
+
+    sources = vt.Sources.from_modules([ordering_up_to(x) for x in (20, 30, 36)], Shop(), gamma=0.95)
+    agent, unseen = vt.Agent(Shop(), sources, seed=0), range(100, 105)
+    wanted, before = (days(policy, unseen).reward.mean() for policy in (rule, agent.predict))
+
+    agent.fit(vt.Transitions.from_frame(days(rule, range(25))))
+
+    assert before < 0.85 * wanted
+    assert days(agent.predict, unseen).reward.mean() > 0.97 * wanted
