@@ -63,6 +63,13 @@ def test_a_released_agent_opens_whole_and_goes_on(name, tmp_path):
     assert load(name, tmp_path / "agent").learn(5).steps == expected["steps"] + 10
 
 
+def test_a_released_agent_that_never_took_a_step_opens_and_begins():
+    agent = vt.Agent.load(FIRST / "agents" / "fvt-new.safetensors", agent_toys.env_for("fvt"))
+
+    assert (agent.history.steps, agent.sources.names) == (0, ["goal 0", "goal 1"])
+    assert agent.learn(5).steps == 5
+
+
 @pytest.mark.parametrize("method", ["fvt", "gvt", "ddqn"])
 def test_a_script_that_a_release_began_continues_from_its_checkpoint(method, tmp_path):
     path = shutil.copy(FIRST / "agents" / f"{method}.safetensors", tmp_path)
