@@ -123,8 +123,9 @@ class Agent(BaseAgent):
         """Return the deployed policy as a Torch module that runs without this package.
 
         It takes observations as tensors with any leading axes. It gives action values ``(..., actions)``
-        where the deployed policy has them, and otherwise actions. Action masks are not applied. It can be
-        scripted, unless the observation is a Dict whose parts differ in structure.
+        where the deployed policy has them, and otherwise actions. Where the agent has met masks, a module
+        that gives actions takes one as a second input, ``allowed``. It can be scripted, unless the
+        observation is a Dict whose parts differ in structure.
 
         Args:
             path: An ``.onnx`` file to write the module to, which then gives actions.
@@ -133,7 +134,8 @@ class Agent(BaseAgent):
         from pyro_vt.sources.export import export
 
         with self._asking():
-            return export(self.as_source(), self.spaces, path, policy=policy)
+            masked = self._q_learner.replay.masked
+            return export(self.as_source(), self.spaces, path, policy=policy, masked=masked)
 
     def forecast(self, steps: int) -> "pd.DataFrame":
         """Give each source's and the deployed policy's expected total reward, without taking a step.

@@ -34,6 +34,8 @@ def imitate(spaces: Spaces, obs: Array, actions: Array, values: Array | None = N
     network, continuous = MLP(features, HIDDEN, codec.width, "silu"), actions.dtype.kind == "f"
     inputs = torch.tensor(encoded)
     wanted = torch.tensor(codec.encode(actions))
+    # A Box's outputs are learned in the part of its range that was used, which may be a small one.
+    middle, reach = (wanted.amax(0) + wanted.amin(0)) / 2, (wanted.amax(0) - wanted.amin(0)) / 2
     centre, unit = (
         (0.0, 1.0) if values is None else (values.mean(), max(values.std(), 1e-6 * abs(values).max()))
     )
@@ -42,7 +44,7 @@ def imitate(spaces: Spaces, obs: Array, actions: Array, values: Array | None = N
     for update, rows in enumerate(torch.randint(len(obs), (updates, BATCH), generator=generator)):
         outputs = network(weights, inputs[rows])
         if continuous:  # An output beyond a bound is as good as one at it.
-            errors = outputs - wanted[rows]
+            errors = outputs - (wanted[rows] - middle) / reach.clamp_min(1e-9)
             loss = (
                 torch.where((wanted[rows].abs() >= 1) & (errors * wanted[rows] > 0), 0, errors).abs().mean()
             )
@@ -60,7 +62,7 @@ def imitate(spaces: Spaces, obs: Array, actions: Array, values: Array | None = N
         adam.step(torch.autograd.grad(loss, weights)[0])
     scale, shift = np.full(codec.width, unit / SHARPNESS**0.5 or 1), np.full(codec.width, centre)
     if continuous:
-        scale, shift = codec.reach, codec.centre
+        scale, shift = codec.reach * reach.numpy(), codec.centre + codec.reach * middle.numpy()
     weights = weights.detach()
     matrix, bias = weights[-codec.width * (HIDDEN[-1] + 1) :].split([codec.width * HIDDEN[-1], codec.width])
     matrix.view(codec.width, -1).mul_(torch.tensor(scale)[:, None])

@@ -20,7 +20,8 @@ def forecast(learner: FVTLearner, steps: int) -> pd.DataFrame:
     if steps > LONGEST:
         raise ValueError(f"A forecast covers at most {LONGEST:,} steps, got {steps:,}.")
     deployment, sources = learner.deployment, learner.setup.sources[0]
-    forecaster = Forecaster(*up_to_date(learner), steps, only=learner.logged.only(0, learner.replay))
+    dynamics, known = up_to_date(learner)
+    forecaster = Forecaster(dynamics, known, steps, only=learner.logged.only(0, known))
     estimates = list(map(forecaster, sources))
     estimates.append(forecaster(deployment.planned.get(0, deployment.policies[0])))
 

@@ -131,6 +131,11 @@ class Replay:
         """Transitions ever added to each run."""
         return self.lived + self.logged
 
+    @property
+    def masked(self) -> bool:
+        """Whether any transition has come with a mask over categorical actions."""
+        return any(self._columns[name].dtype == bool for name in _LIMITS if name in self._columns)
+
     def __len__(self) -> int:
         return len(self._ring) + self.logged
 

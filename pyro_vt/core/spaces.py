@@ -248,7 +248,8 @@ def _unpack(space: gym.Space[Any], packed: Array, start: int = 0) -> tuple[Any, 
             values[key], start = _unpack(part, packed, start)
         return tuple(values.values()) if isinstance(space, gs.Tuple) else values, start
     stop = start + math.prod(shape)
-    value = packed[..., start:stop].astype(space.dtype)
+    value = packed[..., start:stop]
+    value = (value if np.dtype(space.dtype).kind == "f" else value.round()).astype(space.dtype)
     if len(shape) != 1:
         value = value.reshape(packed.shape[:-1] + shape)
     return int(value) if not value.ndim and isinstance(space, gs.Discrete) else value, stop

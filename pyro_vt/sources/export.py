@@ -18,11 +18,12 @@ from pyro_vt.models import Layout
 from pyro_vt.sources.modules import layout_of, probes
 
 
-def export(source: Source, spaces: Spaces, path: PathLike | None, *, policy: bool) -> nn.Module:
+def export(source: Source, spaces: Spaces, path: PathLike | None, *, policy: bool, masked: bool) -> nn.Module:
     """Record a source's operations in a `torch.fx.GraphModule` on the CPU, and write any ONNX file.
 
     The module takes observations as tensors in the environment's own structure, with any leading axes.
     It gives action values, or actions if asked to or if there are none. Its one parameter is ``weights``.
+    If it gives actions and they are `masked`, it also takes what is ``allowed``.
     """
     if path is not None and Path(path).suffix != ".onnx":
         raise ValueError(
@@ -51,14 +52,14 @@ def export(source: Source, spaces: Spaces, path: PathLike | None, *, policy: boo
             "on its input or leaves Torch. Use agent.save, and agent.predict after loading."
         ) from error
     weights = nn.Parameter(network.weights.clone(), requires_grad=not acts)
-    module = fx.symbolic_trace(
-        _Structured(graph, weights, layout, _Actions(spaces) if acts else nn.Identity())
-    )
+    kind = _Masked if (masked := masked and acts) else _Structured
+    module = fx.symbolic_trace(kind(graph, weights, layout, _Actions(spaces) if acts else nn.Identity()))
     next(iter(module.graph.nodes)).type = _annotation(layout)
     module.recompile()
     module.eval()
     if path is not None:
-        _write_onnx(module, layout.decode(inputs), spaces, path)
+        allowed = {"allowed": torch.ones(len(inputs), spaces.actions, dtype=torch.bool)} if masked else {}
+        _write_onnx(module, {"obs": layout.decode(inputs)} | allowed, spaces, path)
     return module
 
 
@@ -104,9 +105,21 @@ class _Structured(nn.Module):
         self.q, self.weights, self.layout, self.finish = graph, weights, layout, finish
 
     def forward(self, obs: Any) -> Tensor:
+        return self._answer(obs, None)
+
+    def _answer(self, obs: Any, allowed: Tensor | None) -> Tensor:
         inputs = self.layout.encode(obs).unsqueeze(0)
         outputs = self.q(self.weights, inputs.flatten(0, -2).contiguous())
+        if allowed is not None:
+            outputs = outputs.masked_fill(allowed.unsqueeze(0).flatten(0, -2).logical_not(), -torch.inf)
         return self.finish(outputs).unflatten(0, inputs.shape[:-1]).squeeze(0)
+
+
+class _Masked(_Structured):
+    """Also takes a mask, so that it never gives a forbidden action."""
+
+    def forward(self, obs: Any, allowed: Tensor) -> Tensor:  # type: ignore[override]
+        return self._answer(obs, allowed)
 
 
 class _Actions(nn.Module):
@@ -140,7 +153,7 @@ def _annotation(layout: Layout) -> Any:
     return tuple[parts] if parts else Tensor  # type: ignore[valid-type]
 
 
-def _write_onnx(module: nn.Module, example: Any, spaces: Spaces, path: PathLike) -> None:
+def _write_onnx(module: nn.Module, example: dict[str, Any], spaces: Spaces, path: PathLike) -> None:
     """Write a model with a batch axis. Its output is ``action``, and its inputs are named by their keys."""
     import_extra("onnxscript", "onnx")
     names = [name or "obs" for name, _ in leaves(spaces.observation_space)]
@@ -150,10 +163,10 @@ def _write_onnx(module: nn.Module, example: Any, spaces: Spaces, path: PathLike)
             module,
             (),
             temporary,
-            kwargs={"obs": example},
-            input_names=names,
+            kwargs=example,
+            input_names=names + list(example)[1:],
             output_names=["action"],
-            dynamic_shapes={"obs": tree_map(lambda _: {0: batch}, example)},
+            dynamic_shapes=tree_map(lambda _: {0: batch}, example),
             external_data=False,
             dynamo=True,
             verbose=False,

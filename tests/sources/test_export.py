@@ -188,6 +188,21 @@ def test_an_onnx_export_gives_the_agents_actions_and_is_a_source(build, tmp_path
         np.testing.assert_allclose(sources.actions(obs)[0], actions, atol=1e-6)
 
 
+@quietly
+def test_an_agent_that_has_met_masks_exports_a_policy_that_obeys_them(tmp_path):
+    agent, obs = following(VECTOR, gs.Discrete(4)), batch_of(VECTOR, 12)
+    agent.observe(obs[0], 0, 0.0, obs[1], next_allowed=[1, 1, 0, 1])
+    allowed = np.eye(4)[agent.predict(obs)] == 0
+
+    module = agent.export(tmp_path / "policy.onnx")
+
+    expected, session = agent.predict(obs, allowed), onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    assert allowed[np.arange(12), expected].all()
+    np.testing.assert_array_equal(session.run(["action"], {"obs": obs, "allowed": allowed})[0], expected)
+    for form in (module, torch.jit.script(module)):
+        np.testing.assert_array_equal(form(torch.tensor(obs), torch.tensor(allowed)), expected)
+
+
 def test_what_cannot_be_exported_is_named(tmp_path):
     env = gym.make("CartPole-v1")
     agent = vt.Agent(env, vt.Sources.from_policies({"lean": lambda obs: int(obs[2] > 0)}, env))

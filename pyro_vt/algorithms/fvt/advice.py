@@ -54,11 +54,15 @@ def has_values(source: Source) -> bool:
     return any(part is not None for part in (source.q, source.critic, source.value))
 
 
-def alike(codec: ActionCodec, first: Array, second: Array) -> Array:
-    """Say which packed actions are the same, to within what an actuator or a log would round."""
+def alike(codec: ActionCodec, first: Array, second: Array, used: Array | None = None) -> Array:
+    """Say which packed actions are the same, to within what an actuator or a log would round.
+
+    That is a share of a Box's range, or of the part of it that some actions ``(n, size)`` have `used`.
+    """
     if not codec.shape:
         return first == second
-    return abs(codec.encode(first) - codec.encode(second)).max(-1) <= NEAR
+    reach = 1.0 if used is None else np.maximum(np.ptp(codec.encode(used), axis=0) / 2, NEAR**2)
+    return (abs(codec.encode(first) - codec.encode(second)) / reach).max(-1) <= NEAR
 
 
 class Advisers:

@@ -48,24 +48,30 @@ class Budget:
 
     Attributes:
         halted: Whether the rest of this stretch belongs to the baseline.
+        cut: Whether this stretch began within an episode.
         away: The latest steps in a row beyond the states of the stretches that lost nothing.
     """
 
     def __init__(self, budget: float | None, longest: int, baseline: int, ahead: LookAhead | None) -> None:
         self.baseline, self.ahead = baseline, ahead
-        self.budget, self.guess = budget, 0.0
-        # For each estimate, sums of the baseline's stretches, their surplus over it, and the squares.
-        self.moments = np.zeros((2, 3))
-        self.charged = np.zeros(2)  # The stretches that rest on each.
+        self.budget, self.guess, self.rewards = budget, 0.0, np.zeros(longest)  # Those of this stretch.
         self.settled = self.doubt = 0.0
-        self.profile, self.rewards = np.zeros((2, longest))  # Summed over the baseline's; and this stretch's.
-        self.reached = np.zeros(longest)  # How many of the baseline's stretches lasted to each step.
-        self.age = self.length = self.unit = 0
-        self.explored = self.halted = self.terminates = False
+        self.age = 0
+        self.explored = self.halted = self.terminates = self.cut = self.ended = False
+        self._forget()
         self.imagined: Imagined | None = None
         # The range of each entry and of the reward: in stretches that lost nothing, and in this one.
         self.safe, self.visited = np.full((2, 2, 1), [[np.inf], [-np.inf]])
         self.away = 0
+
+    def _forget(self) -> None:
+        """Know nothing of what the baseline earns."""
+        # For each estimate, sums of the baseline's stretches, their surplus over it, and the squares.
+        self.moments = np.zeros((2, 3))
+        self.charged = np.zeros(2)  # The stretches that rest on each.
+        # By step, the sum of the baseline's rewards, and how many of its stretches lasted so long.
+        self.profile, self.reached = np.zeros((2, len(self.rewards)))
+        self.length = self.unit = 0
 
     def _estimates(self) -> tuple[Array, Array, Array]:
         """Give the baseline's mean surplus by each estimate, its standard deviation, and that of the mean."""
@@ -114,7 +120,9 @@ class Budget:
         """What the next trial may lose. Nothing is tried before the baseline has been seen."""
         return -1.0 if self.halted or not self.moments[PLAIN, 0] else self.left
 
-    def step(self, obs: Array, reward: float, *, departed: bool, ends: bool, terminated: bool) -> None:
+    def step(
+        self, obs: Array, reward: float, *, departed: bool, ends: bool, terminated: bool, truncated: bool
+    ) -> None:
         """Count a step, which `departed` from the baseline or not, and perhaps `ends` the stretch.
 
         Args:
@@ -123,16 +131,21 @@ class Budget:
             departed: Whether the policy on trial took another action than the baseline would have.
             ends: Whether it is the last of the stretch.
             terminated: Whether the task ended there.
+            truncated: Whether the episode was cut short there.
         """
         if not self.age:
             self.imagined = self._imagine(obs)
         self.rewards[self.age] = reward
         self.age, self.explored = self.age + 1, self.explored or departed
-        self.terminates = self.terminates or bool(terminated)
+        self.terminates = self.terminates or bool(terminated and not self.cut)
         self.visited = _widened(self.visited, now := np.append(obs, reward)[None])
         self.away = (self.away + 1) * bool((_widened(self.safe, now) != self.safe)[:, :-1].any())
         if ends:
             self._close()
+            if terminated and self.cut and not self.ended:  # Its pieces say nothing of whole episodes.
+                self.settled = self.spent
+                self._forget()
+            self.cut, self.ended = not (terminated or truncated), self.ended or bool(terminated)
         elif self.explored and not self.halted:
             # What has been lost may be lost again in recovering, and a step among unknown states may yet cost
             # as much as rewards ever differ. But the baseline too strays from its mean.
@@ -182,14 +195,20 @@ class Budget:
         for row in range(first, len(over)):
             ends = (over[row] and row < len(over) - 1) or log.terminated[row] or self.age + 1 >= longest
             self.step(
-                log.obs[row], log.reward[row], departed=False, ends=ends, terminated=log.terminated[row]
+                log.obs[row],
+                log.reward[row],
+                departed=False,
+                ends=ends,
+                terminated=log.terminated[row],
+                truncated=log.truncated[row],
             )
-        self.ahead = ahead
+        self.ahead, self.cut = ahead, False
         self.restart()
 
     def abandon(self) -> None:
         """End a stretch that was cut off, charging it for the steps that it had."""
         self.settled += self._so_far()
+        self.cut = False
         self.restart()
 
     def restart(self) -> None:

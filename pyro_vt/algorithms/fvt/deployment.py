@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_vt.algorithms.fvt.advice import Advice
 from pyro_vt.algorithms.fvt.lookahead import LookAhead
 from pyro_vt.algorithms.fvt.planning import PlannedPolicy
-from pyro_vt.algorithms.fvt.returns import LOOKING_AHEAD, SPREAD, Context, Policies
+from pyro_vt.algorithms.fvt.returns import AS_IT_IS, LOOKING_AHEAD, SPREAD, Context, Policies
 from pyro_vt.algorithms.fvt.selection import Selector
 from pyro_vt.algorithms.fvt.values import ValueBelief
 from pyro_vt.core.learner import Follower
@@ -163,6 +163,24 @@ class Deployment:
             elif blends[run] is not selector.deployed:
                 selector.deployed = blends[run]
                 self.renew(run)
+
+    def outearns(self, run: int, other: Source) -> bool:
+        """Say whether value iteration shows that a deployed blend of Q-values earns more than a policy."""
+        deployed, window = self.selectors[run].deployed, self.belief.window
+        if deployed.kind[0] != AS_IT_IS or not deployed.members[0, :-1] @ self.belief.advisers.greedy:
+            return False
+        iteration, own = self.belief.iteration(), self._uncorrected([deployed] * len(self.selectors))
+        rows = iteration.batch.reward.shape[1]
+        steps = self.belief.replay.steps(np.array(window.slots[:rows]), run).take(0)
+        actions = self.spaces.action_codec.choose(
+            other.actor.outputs(steps.next_obs, self.spaces), steps.next_allowed
+        )
+        chosen = self.belief.tensor(self.spaces.action_codec.encode(actions)).expand(
+            len(self.selectors), -1, -1
+        )
+        return bool(
+            (iteration.covers(own) & (iteration.value(own) > iteration.value_within(chosen > 0)))[run]
+        )
 
     def _uncorrected(self, blends: list[Policies]) -> Tensor:
         """Give the weights ``(1, runs, size)`` of blends as they are, without the network."""

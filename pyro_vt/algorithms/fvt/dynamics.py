@@ -288,7 +288,7 @@ class DynamicsBelief:
             (residuals - residuals.mean(0)).astype(np.float32),
             self._bounds(),
             _circles(kept.next_obs),
-            None if kept.allowed is None else kept.obs,
+            kept.obs,
             kept.allowed,
         )
 

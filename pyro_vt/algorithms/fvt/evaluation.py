@@ -65,9 +65,13 @@ class ValueIteration:
 
     def value(self, weights: Tensor) -> Array:
         """Evaluate the policy that is greedy under `weights`, averaged over the visited states, by run."""
-        greedy = self._greedy(weights)
-        values = self._next_values(self.mean + self._change(self.mean, greedy, self.targets))
-        return masked(values, greedy.next_allowed).amax(-1).mean(-1).cpu().numpy()
+        return self.value_within(self._greedy(weights).next_allowed)
+
+    def value_within(self, chosen: Tensor | None) -> Array:
+        """Evaluate the policy that takes the best of the actions `chosen` in each next state, likewise."""
+        batch = self.batch._replace(next_allowed=chosen)
+        values = self._next_values(self.mean + self._change(self.mean, batch, self.targets))
+        return masked(values, chosen).amax(-1).mean(-1).cpu().numpy()
 
     def covers(self, weights: Tensor) -> Array:
         """Say, by run, whether the transitions show what that policy's actions, a head each, do."""

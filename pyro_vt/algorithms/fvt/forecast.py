@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +78,24 @@ class Estimate(NamedTuple):
         return float(ndtr(lead.mean / (lead.std + 1e-300)))
 
 
+class Totals(NamedTuple):
+    """Sums along some rollouts, with a first axis for each `PIECE` of them.
+
+    Attributes:
+        returns: Of each rollout.
+        steps: That earn them.
+        untried: Those of the steps that are far from real states, far from transitions, and remote.
+    """
+
+    returns: Array
+    steps: Array
+    untried: Array
+
+    def whole(self) -> "Totals":
+        """Add up the pieces."""
+        return Totals._make(x.sum(0) for x in self)
+
+
 def observed(steps: Steps, length: int, gamma: float = 1.0) -> Estimate:
     """Estimate what the controller behind some transitions earns in `length` steps, from its own rewards."""
     age = ages(steps)
@@ -113,7 +131,7 @@ class Forecaster:
         only: Source | None = None,
     ) -> None:
         self.spaces, self.steps, self.gamma, self.only = dynamics.spaces, steps, gamma, only
-        self._known: dict[Source, tuple[Array, float, Array]] = {}
+        self._known: dict[Source, Totals] = {}
         self.simulator, self.length = (
             dynamics.simulator.take(slice(1, None)),
             min(length, dynamics.limit or length),
@@ -153,8 +171,14 @@ class Forecaster:
         other = np.array(False)
         if self.only is not None:
             obs, codec = rollout.obs[:-1][thin].reshape(-1, self.spaces.size), self.spaces.action_codec
-            own = codec.choose(self.only.actor.outputs(obs, self.spaces), self.simulator.allowed(obs))
-            other = ~alike(codec, own.reshape(rollout.action[thin].shape), rollout.action[thin])
+            outputs = self.simulator.answer(partial(self.only.actor.outputs, spaces=self.spaces), obs)
+            own = codec.choose(outputs, self.simulator.allowed(obs))
+            other = ~alike(
+                codec,
+                own.reshape(rollout.action[thin].shape),
+                rollout.action[thin],
+                self.steps.action[-PLACES:],
+            )
         far = states > 1, (both > 1) | other, both > REMOTE
         return np.array([np.average(x, weights=rollout.alive[:-1][thin] + 1e-300) for x in far])
 
@@ -182,31 +206,33 @@ class Forecaster:
             if alive.max() < 1e-3:
                 break
 
-    def _totals(
-        self, policy: Source | PlannedPolicy, starts: Array, length: int
-    ) -> tuple[Array, float, Array]:
-        """Add up the rewards, the steps that earn them, and those of the steps that are untried."""
-        returns, steps, untried = np.zeros(starts.shape[:2]), 0.0, np.zeros(3)
+    def _totals(self, policy: Source | PlannedPolicy, starts: Array, length: int) -> Totals:
+        pieces = []
         for rollout in self._pieces(policy, starts, length):
             lived = rollout._replace(reward=np.ones_like(rollout.reward)).earned(self.gamma).mean()
-            returns, steps = returns + rollout.earned(self.gamma), steps + lived
-            untried += lived * self._untried(rollout)
-        return returns, steps, untried
+            pieces.append((rollout.earned(self.gamma), lived, lived * self._untried(rollout)))
+        return Totals._make(map(np.array, zip(*pieces, strict=True)))
 
     def __call__(self, policy: Source | PlannedPolicy) -> Estimate:
         """Forecast a policy. A look-ahead is slow to follow, so only its gain over its source is measured."""
         source = policy.source if isinstance(policy, PlannedPolicy) else policy
         if source not in self._known:
-            self._known[source] = self._totals(source, self.starts, self.length)
+            self._known[source] = self._totals(source, self.starts, self.length).whole()
         returns, steps, untried = self._known[source]
         shares = untried / steps
         if isinstance(policy, PlannedPolicy):
             few = self.starts[np.arange(DRAWS), np.arange(DRAWS) % STARTS][:, None], min(self.length, PLANNED)
-            (own, covered, untried), (plain, lived, _) = (
-                self._totals(policy, *few),
-                self._totals(source, *few),
+            own, plain = self._totals(policy, *few), self._totals(source, *few)
+            gains, (_, covered, untried), lived = (
+                own.whole().returns - plain.whole().returns,
+                own.whole(),
+                plain.steps.sum(),
             )
-            gains = (own - plain) * steps / lived
+            if self.length > PLANNED and len(own.steps) == len(plain.steps):
+                # An early gain may be made only once, so it is the late one that goes on.
+                gains += (
+                    (own.returns[-1] - plain.returns[-1]) * max(steps - lived, 0) / max(plain.steps[-1], 1)
+                )
             returns, shares, steps = returns + gains, untried / covered, steps * covered / lived
         unknown = steps * self.unit * UNTRIED * shares[1:].sum()
         error = np.hypot(steps * self.bias, unknown + steps * self.unit * UNMODELLED)

@@ -325,7 +325,7 @@ class FVTLearner(QLearner):
         for run, budget in enumerate(self.budgets):
             acting = self._acting.take(run)
             exploring = acting.kind != AS_IT_IS or acting.members[budget.baseline] < 1
-            same = alike(self.advisers.codec, advice.actions[run, 0, budget.baseline], steps.action[run])
+            same = np.allclose(advice.actions[run, 0, budget.baseline], steps.action[run])
             ends = steps.terminated[run] or steps.truncated[run] or budget.age + 1 >= longest[run]
             budget.step(
                 steps.obs[run],
@@ -333,6 +333,7 @@ class FVTLearner(QLearner):
                 departed=bool(exploring and not same),
                 ends=ends,
                 terminated=steps.terminated[run],
+                truncated=steps.truncated[run],
             )
             halted[run] = exploring and budget.halted
         return halted
@@ -422,13 +423,14 @@ class FVTLearner(QLearner):
         slots, runs = np.arange(-len(log.reward), 0) + len(self.replay), range(self.setup.runs)
         with progress("Fitting", 1, shown=len(slots) > LONG_LOG) as advance:
             self._take_in(slots, logged=True, advance=advance)
-            self.logged.imitate(log)
+            leads = self.logged.imitate(log, self.replay)
             self._refit(list(range(len(self.ahead))), logged=True)
             advance(0.1)
             self._settle(advance)
-            latest = self._recalled(slots[-LOG_TRIALS * int(self.trials.longest.max()) :])
-            pieces = ((steps, now.advice, later.advice) for steps, now, later, _ in latest)
-            self.logged.credit(pieces, log, self.trials.alike(), self.contexts(runs))
+            if leads:
+                latest = self._recalled(slots[-LOG_TRIALS * int(self.trials.longest.max()) :])
+                pieces = ((steps, now.advice, later.advice) for steps, now, later, _ in latest)
+                self.logged.credit(pieces, log, self.trials.alike(), self.contexts(runs))
             for run, context in self.contexts(runs).items():
                 self.logged.deploy(run, context, self.replay)
             self._advance(dict.fromkeys(runs), draw=False)

@@ -277,7 +277,9 @@ class PlannedPolicy:
             visited = rollout.obs[rollout.alive > 0.5]
             fresh = visited[spread_among(visited, rng)]
             obs = np.vstack([obs, fresh])
-            actions = np.concatenate([actions, self.actions(fresh, simulator.allowed(fresh))])
+            actions = np.concatenate(
+                [actions, simulator.answer(lambda x: self.actions(x, simulator.allowed(x)), fresh)]
+            )
         return taught(obs, actions)
 
     def state_dict(self) -> State:

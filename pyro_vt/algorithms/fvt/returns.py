@@ -154,8 +154,12 @@ class Record:
             learned = (self.policies.kind > AS_IT_IS) & ~same(self.policies, kept)[:, 0]
             crowd = np.where(learned, learned.sum(), same(self.policies, self.policies).sum(1))
             rows = np.delete(rows, crowd.argmax())
-        self.policies, self.trials = self.policies.take(rows), Trial._make(x[rows] for x in self.trials)
+        self.keep(rows)
         return changed
+
+    def keep(self, rows: Array) -> None:
+        """Forget the other trials."""
+        self.policies, self.trials = self.policies.take(rows), Trial._make(x[rows] for x in self.trials)
 
     def advantages(self, context: Context) -> tuple[Array, float]:
         """Give each trial's advantage, and the mean one of the best blend."""

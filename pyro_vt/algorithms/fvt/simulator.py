@@ -1,8 +1,9 @@
 """Draws from the belief about dynamics, as environments in which policies can be rolled out."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -71,8 +72,8 @@ class Simulator:
         residuals: The errors in some real changes, from which noise is drawn.
         bounds: The least and the greatest observation, and last reward, that are imagined.
         circles: Pairs of entries that have always been the cosine and the sine of an angle, ``(2, pairs)``.
-        places: Some real observations, if actions were ever limited.
-        limits: What was allowed in each of them.
+        places: Some real observations.
+        limits: What was allowed in each of them, if actions were ever limited.
     """
 
     spaces: Spaces
@@ -84,7 +85,7 @@ class Simulator:
     residuals: Array
     bounds: Array
     circles: Array
-    places: Array | None
+    places: Array
     limits: Array | None
 
     @property
@@ -118,14 +119,26 @@ class Simulator:
 
     def allowed(self, obs: Array) -> Array | None:
         """Guess what is allowed in imagined states, from the nearest real ones."""
-        if self.places is None or self.limits is None:
-            return None
+        return None if self.limits is None else self.limits[self._nearest(obs)]
+
+    def _nearest(self, obs: Array) -> Array:
         directions, lengths = self._distances
-        return self.limits[(lengths - (obs - self.places[0]) @ directions).argmin(-1)]
+        return (lengths - (obs - self.places[0]) @ directions).argmin(-1)
+
+    def answer(self, code: Callable[..., Array], *obs: Array) -> Array:
+        """Put imagined states to what may be the user's code, which may know only states that can occur.
+
+        If it fails, entries that have always been whole are rounded. Failing that, it gets real states.
+        """
+        with suppress(Exception):
+            return code(*obs)
+        whole = (self.places == self.places.round()).all(0)
+        with suppress(Exception):
+            return code(*(np.where(whole, x.round(), x) for x in obs))
+        return code(*(self.places[self._nearest(x)] for x in obs))
 
     @cached_property
     def _distances(self) -> tuple[Array, Array]:
-        assert self.places is not None
         places = self.places - self.places[0]
         scaled = places / np.maximum(places.var(0), 1e-30)
         return 2 * scaled.T, (scaled * places).sum(1)
@@ -136,11 +149,11 @@ class Simulator:
 
     def roll_out(self, actor: Actor, start: Array, noise: Array) -> Rollout:
         """Follow `actor` from packed observations ``([draws,] n, size)``, for as long as there is `noise`."""
-        spaces, (low, high), actions, causes = self.spaces, self.bounds[:, :-1], [], []
+        spaces, (low, high), actions, causes = self.spaces, self.bounds[:, :-1], list[Array](), []
         obs = np.empty((len(noise) + 1, self.draws, *start.shape[-2:]), np.float32)
         obs[0] = start
         for step, (now, later) in enumerate(pairwise(obs)):
-            actions.append(actor(now, step))
+            actions.append(self.answer(lambda x: actor(x, len(actions)), now))
             causes.append(inputs_of(spaces, now, actions[-1]))
             # These two pass over a NaN, so a model that overflows still gives valid observations.
             np.fmin(np.fmax(now + self.change(causes[-1]) + noise[step], low), high, out=later)
@@ -154,7 +167,8 @@ class Simulator:
         ends = 0.0 if self.ending is None else expit(_along(self.ending, arrivals))
         alive[1:] = (alive[1:] - ends).cumprod(0)
         if self.reward is not None:
-            return Rollout(obs, action, known_rewards(self.reward, spaces, obs[:-1], action, obs[1:]), alive)
+            known = self.answer(partial(known_rewards, self.reward, spaces, action), obs[:-1], obs[1:])
+            return Rollout(obs, action, np.where(np.isfinite(known), known, self.bounds[0, -1]), alive)
         reward = _along(self.payoff, np.concatenate([causes, arrivals], -1)).clip(*self.bounds[:, -1])
         return Rollout(obs, action, reward + self.bonus * ends, alive)
 
@@ -167,7 +181,7 @@ def _along(function: Functions, inputs: Array) -> Array:
     return np.hstack([function(piece) for piece in pieces]).reshape(draws, steps, count).swapaxes(0, 1)
 
 
-def known_rewards(reward: Reward, spaces: Spaces, obs: Array, action: Array, next_obs: Array) -> Array:
+def known_rewards(reward: Reward, spaces: Spaces, action: Array, obs: Array, next_obs: Array) -> Array:
     """Call the user's reward on packed transitions with any leading axes."""
     codec = spaces.action_codec
     before, after = (spaces.unpack_each(x.reshape(-1, spaces.size)) for x in (obs, next_obs))

@@ -59,8 +59,8 @@ def agent_for(env, rules=None, **settings):
     return vt.Agent(env, sources, **{"seed": 0, "gamma": 0.9, "lookahead": 6, "fourier_pairs": 4} | settings)
 
 
-def log_of(rule, rows=400, stray=0.0, **options):
-    env, rng, found = Tank(**options), np.random.default_rng(0), []
+def log_of(rule, rows=400, stray=0.0, env=None, shuffled=False, **options):
+    env, rng, found = env or Tank(**options), np.random.default_rng(0), []
     obs, _ = env.reset(seed=0)
     for _ in range(rows):
         action = rng.random(1) if rng.random() < stray else rule(obs)
@@ -68,6 +68,7 @@ def log_of(rule, rows=400, stray=0.0, **options):
         found.append((obs[0], action[0], reward, later[0], truncated))
         obs = env.reset()[0] if truncated else later
     frame = pd.DataFrame(found, columns=["s", "action", "reward", "s2", "truncated"])
+    frame = frame.sample(frac=1, random_state=0) if shuffled else frame
     return vt.Transitions.from_frame(frame, obs=["s"], next_obs=["s2"])
 
 
@@ -277,7 +278,7 @@ def test_gains_add_to_the_budget():
 
 def test_a_log_of_the_baseline_prices_stretches_of_another_length():
     agent = agent_for(env := Tank(length=10_000), baseline="low", budget=0.5)
-    agent.fit(log_of(steady(0.4), rows=200, stray=0.05, length=37))
+    agent.fit(log_of(steady(0.4), rows=200, length=37))
     rewards = []
     agent.learn(150, callback=lambda report: rewards.append(report["reward"]))
     assert env.level > 0.6
@@ -327,3 +328,109 @@ def test_a_model_that_foresees_returns_no_better_than_the_values_has_little_weig
     values = np.sum(0.81 ** np.arange(6))  # The variance of six discounted draws; the model's error adds six.
     assert standing(3.0) == pytest.approx(values / (values + 4 * 6), rel=0.5)
     assert standing(0.0) > 0.9
+
+
+RULES = {"idle": steady(0.0), "trickle": steady(0.1), "today": steady(0.6), "flood": steady(1.0)}
+
+
+def test_a_small_part_of_a_wide_range_of_actions_is_told_apart():
+    agent = agent_for(Tank(gym.spaces.Box(0, 20, (1,))), RULES, baseline="today", budget=1.0, lookahead=0)
+    assert (steady_return(0.6) - agent.learn(200).episodes["return"]).sum() < 1.6
+
+    agent = agent_for(Tank(gym.spaces.Box(0, 20, (1,))), RULES, lookahead=0)
+    agent.fit(log_of(steady(0.6), rows=100))
+    assert agent.deployed == "today"
+
+
+def test_the_pieces_of_a_long_first_episode_are_not_taken_for_whole_ones():
+    class Long(Tank):
+        def step(self, action):
+            obs, reward, _, over, info = super().step(action)
+            return obs, reward - 1, over, False, info
+
+    agent = agent_for(Long(length=80), RULES, baseline="today", budget=2.0, lookahead=0)
+    history = agent.learn(400)
+    shortfall = (steady_return(0.6, 80) - 80 - history.episodes["return"]).sum()
+    assert shortfall < 2.6
+    assert history.metrics.spent.iloc[-1] == pytest.approx(shortfall, abs=0.3)
+
+
+def test_a_logs_stray_actions_are_not_charged_to_the_baseline():
+    agent = agent_for(
+        Tank(), {"today": steady(0.7), "low": steady(0.62)}, baseline="today", budget=0.1, lookahead=0
+    )
+    agent.fit(log_of(steady(0.7), rows=200, stray=0.2))
+    history = agent.learn(200)
+    shortfall = (steady_return(0.7) - history.episodes["return"]).sum()
+    assert history.metrics.spent.iloc[-1] == pytest.approx(shortfall, abs=0.1)  # The strays cost 0.8.
+
+
+def test_code_that_cannot_answer_an_imagined_state_is_asked_about_a_real_one():
+    def rounded(env):
+        return gym.wrappers.TransformObservation(
+            env, lambda obs: np.rint(10 * obs), gym.spaces.Box(0, 20, (1,))
+        )
+
+    table = {level: steady(0.4)([level / 10]) for level in range(21)}
+    pay = {level: -((level / 10 - WANTED) ** 2) for level in range(21)}
+    rules = {"table": lambda obs: table[obs[0]]}
+    agent = agent_for(rounded(Tank()), rules, reward=lambda obs, action, next_obs: pay[next_obs[0]])
+    assert agent.learn(120).episodes["return"].tail(2).mean() > steady_return(0.4) / 2
+    assert agent.forecast(20)["mean"]["table"] == pytest.approx(steady_return(0.4), rel=0.3)
+
+
+def test_a_reward_that_is_not_finite_in_imagination_leaves_the_budget_standing():
+    def reward(obs, action, next_obs):
+        return np.nan if next_obs[0] < 0.4 else -((next_obs[0] - WANTED) ** 2)
+
+    agent = agent_for(Tank(noise=0.02), {"today": steady(0.45)}, baseline="today", budget=0.5, reward=reward)
+    assert np.isfinite(agent.learn(100).metrics[["spent", "left"]]).all(axis=None)
+
+
+def test_a_later_log_of_a_poorer_controller_does_not_replace_the_better_one():
+    agent = agent_for(Tank(), lookahead=0)
+    agent.fit(log_of(steady(0.7), rows=200))
+    agent.fit(log_of(steady(0.3), rows=40))
+    assert earned(agent.predict) > steady_return(0.7) - 0.02
+
+
+def test_one_more_step_of_the_controller_shows_no_more_of_other_actions():
+    agent = agent_for(Tank(), {"today": steady(0.65), "near": steady(0.59)}, baseline="today")
+    agent.fit(log_of(steady(0.65), rows=100))
+    agent.learn(1)
+    assert "never tried" in agent.forecast(20).note["near"]
+
+
+class Slow(Tank):
+    """Moves a tenth of the way to what is pumped, from nearly empty. `pay` gives the reward."""
+
+    def __init__(self, pay):
+        super().__init__(length=40)
+        self.pay = pay
+
+    def reset(self, **options):
+        self.level = super().reset(**options)[0][0] / 8
+        return np.float32([self.level]), {}
+
+    def step(self, action):
+        self.level, self.age = 0.9 * self.level + 0.1 * float(action[0]), self.age + 1
+        return np.float32([self.level]), self.pay(self.level, action[0]), False, self.age == self.length, {}
+
+
+def test_a_gain_that_is_made_once_is_forecast_once():
+    env, rules = Slow(lambda level, _: -((level - 0.5) ** 2)), {"today": lambda obs: [0.5]}
+    agent = agent_for(env, rules, baseline="today")
+    agent.fit(log_of(rules["today"], stray=0.4, env=env))
+    table = agent.forecast(1_000)
+    assert "look-ahead" in agent.deployed
+    assert table["mean"]["agent"] - table["mean"]["today"] < 0.44**2 * 0.81 / 0.19  # All that today's loses.
+
+
+def test_shuffled_rows_do_not_make_fit_short_sighted():
+    env, rules = (
+        Slow(lambda level, pump: level - 0.4 * pump),
+        {"today": lambda obs: [0.6], "lazy": lambda obs: [0.2]},
+    )
+    agent = agent_for(env, rules, baseline="today", gamma=0.97, lookahead=25)
+    agent.fit(log_of(rules["today"], stray=0.4, env=env, shuffled=True))
+    assert agent.predict([0.3])[0] >= 0.6

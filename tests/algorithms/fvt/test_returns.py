@@ -288,6 +288,14 @@ def test_a_log_that_tries_every_action_says_which_source_to_deploy(toys):
     assert agent.learn(toys.STATES).episodes.length.tolist() == [toys.STATES]
 
 
+@pytest.mark.parametrize("usually", [0.5, 0.85])
+def test_a_log_of_a_poorer_controller_that_strays_leaves_a_good_source_deployed(toys, usually):
+    env, rng = toys.Levers([0.0, 1.0], ends=True), np.random.default_rng(0)
+    agent = toys.agent_of(env, [0.0, 1.0])
+    agent.fit(toys.log_of(env, lambda obs: int(rng.random() > usually), 200))
+    assert agent.predict(0) == 1
+
+
 def test_such_a_log_deploys_the_correction_where_no_source_will_do(toys):
     agent, rng = toys.agent_of(toys.corridor(), toys.corridor_values(0)), np.random.default_rng(0)
 
