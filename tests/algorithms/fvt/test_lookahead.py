@@ -365,18 +365,34 @@ def test_a_logs_stray_actions_are_not_charged_to_the_baseline():
     assert history.metrics.spent.iloc[-1] == pytest.approx(shortfall, abs=0.1)  # The strays cost 0.8.
 
 
-def test_code_that_cannot_answer_an_imagined_state_is_asked_about_a_real_one():
-    def rounded(env):
-        return gym.wrappers.TransformObservation(
-            env, lambda obs: np.rint(10 * obs), gym.spaces.Box(0, 20, (1,))
-        )
+def test_code_that_knows_only_whole_states_is_asked_about_those():
+    pump = {level: steady(0.4)([level / 50]) for level in range(101)}
+    pay = {level: -((level / 50 - WANTED) ** 2) for level in range(101)}
 
-    table = {level: steady(0.4)([level / 10]) for level in range(21)}
-    pay = {level: -((level / 10 - WANTED) ** 2) for level in range(21)}
-    rules = {"table": lambda obs: table[obs[0]]}
-    agent = agent_for(rounded(Tank()), rules, reward=lambda obs, action, next_obs: pay[next_obs[0]])
-    assert agent.learn(120).episodes["return"].tail(2).mean() > steady_return(0.4) / 2
-    assert agent.forecast(20)["mean"]["table"] == pytest.approx(steady_return(0.4), rel=0.3)
+    def actions(key):
+        env = gym.wrappers.TransformObservation(
+            Tank(), lambda x: np.rint(50 * x), gym.spaces.Box(0, 100, (1,))
+        )
+        agent = agent_for(env, {"table": lambda obs: pump[key(obs[0])]}, reward=lambda *x: pay[key(x[2][0])])
+        assert agent.learn(80).episodes["return"].max() > steady_return(0.4) / 2
+        return env.unwrapped.taken
+
+    np.testing.assert_array_equal(actions(float), actions(round))
+
+
+def test_code_that_knows_only_real_states_is_asked_about_the_nearest():
+    env, seen = Tank(), {0.0}  # An agent first asks about one example from the space.
+
+    def recorded(obs):
+        seen.add(float(obs[0]))
+        return obs
+
+    def rule(obs):
+        return steady(0.4)(obs) if float(obs[0]) in seen else 1 / 0
+
+    agent = agent_for(gym.wrappers.TransformObservation(env, recorded, env.observation_space), {"rule": rule})
+    assert agent.learn(60).steps == 60
+    assert agent.forecast(20)["mean"]["rule"] == pytest.approx(steady_return(0.4), rel=0.2)
 
 
 def test_a_reward_that_is_not_finite_in_imagination_leaves_the_budget_standing():
