@@ -147,7 +147,7 @@ class FVTLearner(QLearner):
         self._seen: Seen | None = None
         for run, context in self.contexts(range(setup.runs)).items():
             self.trials.measure_by(run, context.weights, context.offset, context.scale)
-            if self.ahead and not self.budgets:
+            if self.ahead and not (self.budgets or context.promised):
                 self.selectors[run].acting = looking_ahead(self.selectors[run].acting, context)
         self._follow()
 
@@ -217,7 +217,10 @@ class FVTLearner(QLearner):
             # A shortfall means little unless it stands out from what TD errors add up to in a trial anyway.
             noise = np.sqrt(length * units.error[:, self.advisers.valued].min(1))
             scale = np.maximum(np.clip(self.belief.size, gap, gap * horizon / 2), NOISES * noise)
-        td = self._td(units)
+        td, most = self._td(units), self.errors.rewards[:, 1]
+        ceiling = np.where(
+            (most > 0) & (not self.trials.per_time), most / max(1 - self.trials.gamma, 1e-3), HUGE
+        )
         counts, promised = (self.replay.lived, self.replay.total), promised and not self.trials.per_time
         return {
             run: Context(
@@ -227,6 +230,7 @@ class FVTLearner(QLearner):
                 td[run],
                 scale[run] if 0 < scale[run] < HUGE else 1.0,
                 promised,
+                ceiling[run],
                 self.ahead[run].outlook() if self.ahead else Outlook(np.zeros(weights.shape[1] + 1)),
             )
             for run in runs

@@ -98,6 +98,7 @@ class Context(NamedTuple):
         td: The log likelihood of the TD errors under each source, and under none.
         scale: The return that is at stake in an episode.
         promised: Whether the reference value is the return that the sources expect.
+        ceiling: What the greatest reward so far would add up to at every step, if that is positive.
         outlook: Of its model of the dynamics.
     """
 
@@ -108,6 +109,7 @@ class Context(NamedTuple):
     td: Array
     scale: float
     promised: bool
+    ceiling: float
     outlook: Outlook
 
 
@@ -170,11 +172,20 @@ class Record:
         middle = np.median(advantage)
         ordinary = max(2 * context.scale, 3 * np.median(abs(advantage - middle)))
         advantage = middle + ordinary * np.arcsinh((advantage - middle) / ordinary)
-        bases = self.policies.unaided()
-        counted = same(bases, bases)[bases.kind == AS_IT_IS] * self.trials.weight
-        unaided = advantage - context.outlook.expected(self.policies)
-        best = float((counted @ unaided / counted.sum(1)).max()) if len(counted) else 0.0
-        return advantage, best
+        return advantage, self._best(
+            advantage - context.outlook.expected(self.policies), self.policies.unaided(), 0.0
+        )
+
+    def _best(self, values: Array, policies: Policies, otherwise: float) -> float:
+        """Average a value of each trial by blend, and give the highest mean."""
+        counted = same(policies, policies)[policies.kind == AS_IT_IS] * self.trials.weight
+        return float((counted @ values / counted.sum(1)).max()) if len(counted) else otherwise
+
+    def headroom(self, context: Context) -> float:
+        """Give how far the best blend falls short of the ceiling and of any promise, from 0 to 1."""
+        lead = self.trials.earned / self.trials.share - context.ceiling
+        lead = np.maximum(lead, self.advantages(context)[0]) if context.promised else lead
+        return float(np.clip(-self._best(lead, self.policies, -HUGE) / (SPREAD**2 * context.scale), 0, 1))
 
     def luck(self, context: Context) -> Array:
         """Standardise each source's values at the trials' ends, which the reference may weigh wrongly."""

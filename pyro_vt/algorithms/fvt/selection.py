@@ -324,14 +324,19 @@ class Selector:
     def _looks_ahead(
         self, chosen: int, ranking: Ranking, context: Context, allowance: float, *, draw: bool
     ) -> bool:
-        """Draw whether to look ahead instead. A good model has a head start, which real returns can undo."""
+        """Draw whether to look ahead instead. A good model has a head start, which real returns can undo.
+
+        Sources that earn what their values say, or all that there is, leave nothing to gain. A plan would
+        only chase those values' errors.
+        """
         outlook = context.outlook
         if not outlook.possible or (1 - outlook.clarity) * ranking.posterior.scales[0] > allowance:
             return False
         lead = self._gain(ranking) + KEEN * (outlook.clarity - FAIR)
         if ranking.candidates.kind[chosen] == CORRECTED:
             lead = min(lead, ranking.hopeful.leads()[AHEAD, chosen])
-        return bool(expit(2 * (log_ndtr(lead) - log_ndtr(-lead))) > (self.rng.random() if draw else 0.5))
+        chance = self.record.headroom(context) * expit(2 * (log_ndtr(lead) - log_ndtr(-lead)))
+        return bool(chance > (self.rng.random() if draw else 0.5))
 
     def _frozen_or_learning(self, chosen: int, ranking: Ranking, ending: Ending | None) -> Policies:
         """Try a snapshot in a learning candidate's place, until it is known whether it should be deployed.

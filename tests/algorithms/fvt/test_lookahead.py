@@ -450,3 +450,12 @@ def test_shuffled_rows_do_not_make_fit_short_sighted():
     agent = agent_for(env, rules, baseline="today", gamma=0.97, lookahead=25)
     agent.fit(log_of(rules["today"], stray=0.4, env=env, shuffled=True))
     assert agent.predict([0.3])[0] >= 0.6
+
+
+def test_sources_that_earn_all_there_is_are_not_planned_around():
+    agent = vt.Agent(
+        gym.make("pyro_vt/CartPole-v0"), vt.Sources.builtin("cartpole").sample(5, seed=0), seed=0
+    )
+    history = agent.learn(300)
+    assert (history.episodes["return"] == 100).all()
+    assert not history.metrics.lookahead.any()
