@@ -262,6 +262,10 @@ class Ensemble(QFunction):
         return (values.mean(0) if self.combine == "mean" else values.amax(0)).mT
 
     def __call__(self, weights: Tensor, obs: Tensor) -> Tensor:
+        if weights.dim() == 1 and len(self.members) == 2:  # As twin critics, which are quicker apart.
+            pieces = weights.split_with_sizes([q.size for q in self.members])
+            first, second = (q(own, obs) for q, own in zip(self.members, pieces, strict=True))
+            return (first + second) / 2 if self.combine == "mean" else first.maximum(second)
         return self._combined([q(own, obs) for q, own in self._as_draws(weights)])
 
     def forward(self, weights: Tensor, obs: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_vt.algorithms.q_learner import QLearner, sources_of
 from pyro_vt.algorithms.td import FineTuningSettings, TDLearner
 from pyro_vt.core.learner import BatchLearner, Follower, Setup, Steps
-from pyro_vt.core.memory import Memories
+from pyro_vt.core.memory import Memories, follower
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
@@ -171,7 +171,9 @@ class BanditLearner(QLearner):
         return self.setup.spaces.action_codec.choose(np.stack(outputs), allowed)
 
     def policy(self) -> Follower:
-        return self.memories.follower([self.rule.best(run) for run in range(self.setup.runs)])
+        return follower(
+            [own[self.rule.best(run)] for run, own in enumerate(self.memories.sources)], self.setup.spaces
+        )
 
     def deployed(self, run: int) -> Source:
         return self.setup.sources[run][self.rule.best(run)]

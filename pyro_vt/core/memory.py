@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,6 +18,9 @@ from pyro_vt.core.storage import State, digest
 
 MOST_WAITING = 64
 """Observations that a controller has answered, and whose transitions may still be reported."""
+
+Decider = Callable[[Array, Array | None, "Memory | None"], Array]
+"""Gives packed actions for packed observations, within what is allowed, where its source has a memory."""
 
 _IN_USE: "WeakValueDictionary[int, Memory]" = WeakValueDictionary()
 
@@ -143,27 +146,7 @@ class Memories:
 
     def outputs(self, run: int, position: int, obs: Array) -> Array:
         """Give one source's outputs ``(n, width)`` for `obs`, changing nothing."""
-        if (run, position) in self.of:
-            return self.of[run, position].imagine(obs)
-        return self.sources[run][position].actor.outputs(obs, self.spaces)
-
-    def follower(self, positions: Sequence[int]) -> Follower:
-        """Follow one source in each run, with memories that nothing else shares."""
-        chosen = [[own[position]] for own, position in zip(self.sources, positions, strict=True)]
-        private = Memories(chosen, self.spaces, private=True)
-
-        def follow(obs: Array, allowed: Array | None, starting: Array) -> Array:
-            for run in np.flatnonzero(starting).tolist():
-                private.reset(run)
-            outputs = [
-                private.of[run, 0].passed(row)
-                if (run, 0) in private.of
-                else private.outputs(run, 0, row[None])[0]
-                for run, row in enumerate(obs)
-            ]
-            return self.spaces.action_codec.choose(np.stack(outputs), allowed)
-
-        return follow
+        return outputs_of(self.sources[run][position], self.spaces, obs, self.of.get((run, position)))
 
     def state_dict(self) -> State:
         """Return what the controllers remember."""
@@ -173,6 +156,42 @@ class Memories:
         """Restore `state_dict`."""
         for memory, own in zip(self.of.values(), state["each"], strict=True):
             memory.load_state_dict(own)
+
+
+def outputs_of(source: Source, spaces: Spaces, obs: Array, memory: Memory | None) -> Array:
+    """Give a source's outputs ``(n, width)`` for `obs`, where it has that `memory`, changing nothing."""
+    return source.actor.outputs(obs, spaces) if memory is None else memory.imagine(obs)
+
+
+def actions_of(
+    source: Source, spaces: Spaces, obs: Array, allowed: Array | None, memory: Memory | None
+) -> Array:
+    """Give its packed actions likewise, within what is `allowed`."""
+    return spaces.action_codec.choose(outputs_of(source, spaces, obs, memory), allowed)
+
+
+def follower(
+    sources: Sequence[Source], spaces: Spaces, deciders: Mapping[int, Decider] | None = None
+) -> Follower:
+    """Follow one source in each run, with memories that nothing else shares, or a run's decider over it."""
+    memories = Memories([[source] for source in sources], spaces, private=True)
+    decide = {run: partial(actions_of, source, spaces) for run, source in enumerate(sources)} | dict(
+        deciders or {}
+    )
+
+    def follow(obs: Array, allowed: Array | None, starting: Array) -> Array:
+        actions = []
+        for run, row in enumerate(obs):
+            if (memory := memories.of.get((run, 0))) is not None:
+                if starting[run]:
+                    memory.reset()
+                memory.see(row)
+            actions.append(decide[run](row[None], None if allowed is None else allowed[run, None], memory))
+            if memory is not None:
+                memory.passed(row)
+        return np.concatenate(actions)
+
+    return follow
 
 
 def branches(

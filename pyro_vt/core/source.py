@@ -41,7 +41,7 @@ class Network:
 
     @torch.no_grad()
     def outputs(self, obs: Array, spaces: Spaces) -> Array:
-        return self(torch.as_tensor(spaces.encode(obs))).numpy()
+        return self(torch.from_numpy(spaces.encode(obs))).numpy()
 
     def spec(self) -> State:
         return {"kind": "Network", "q": self.q.spec(), "weights": self.weights}
@@ -167,9 +167,8 @@ class Source:
     def q_values(self, obs: Array, spaces: Spaces, actions: Array | None = None) -> Array:
         """Give the values ``(n, actions)`` of Discrete actions, or ``(n,)`` of packed `actions`."""
         if actions is not None and self.critic is not None:
-            return self.critic(torch.as_tensor(np.hstack([spaces.encode(obs), np.float32(actions)])))[
-                :, 0
-            ].numpy()
+            inputs = np.concatenate([spaces.encode(obs), actions], -1, dtype=np.float32)
+            return self.critic(torch.from_numpy(inputs)).numpy()[:, 0]
         if actions is not None and self.q is None:
             raise ValueError(f"Source {self.name!r} is a policy with no Q-values.")
         values = self.q_network.outputs(obs, spaces)

@@ -1,6 +1,5 @@
 """The policy that `predict`, `evaluate` and `export` follow, kept as a source that no longer changes."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from pyro_vt.algorithms.fvt.returns import AS_IT_IS, LOOKING_AHEAD, SPREAD, Cont
 from pyro_vt.algorithms.fvt.selection import Selector
 from pyro_vt.algorithms.fvt.values import ValueBelief
 from pyro_vt.core.learner import Follower
-from pyro_vt.core.memory import Memories, Memory
+from pyro_vt.core.memory import Memory, actions_of, follower
 from pyro_vt.core.source import Network, Source
 from pyro_vt.core.spaces import Array
 from pyro_vt.core.storage import State
@@ -82,31 +81,11 @@ class Deployment:
         """Give a run's packed actions for `obs` ``(n, size)``, where its source has that `memory`."""
         if run in self.planned:
             return self.planned[run].actions(obs, allowed, memory)
-        outputs = (
-            self.policies[run].actor.outputs(obs, self.spaces) if memory is None else memory.imagine(obs)
-        )
-        return self.spaces.action_codec.choose(outputs, allowed)
+        return actions_of(self.policies[run], self.spaces, obs, allowed, memory)
 
     def follower(self) -> Follower:
         """Follow what is deployed now, with memories that nothing else shares."""
-        fixed, memories = copy.copy(self), Memories([[x] for x in self.policies], self.spaces, private=True)
-        fixed.policies, fixed.planned = list(self.policies), dict(self.planned)
-
-        def follow(obs: Array, allowed: Array | None, starting: Array) -> Array:
-            actions = []
-            for run, row in enumerate(obs):
-                if (memory := memories.of.get((run, 0))) is not None:
-                    if starting[run]:
-                        memory.reset()
-                    memory.see(row)
-                actions.append(
-                    fixed.actions(run, row[None], None if allowed is None else allowed[run, None], memory)
-                )
-                if memory is not None:
-                    memory.passed(row)
-            return np.concatenate(actions)
-
-        return follow
+        return follower(self.policies, self.spaces, {run: x.actions for run, x in self.planned.items()})
 
     def trial_values(self, run: int, advice: Advice) -> Tensor:
         """Give the values ``(actions,)`` of the snapshot that a run is trying, from the sources' advice."""
@@ -172,9 +151,7 @@ class Deployment:
         iteration, own = self.belief.iteration(), self._uncorrected([deployed] * len(self.selectors))
         rows = iteration.batch.reward.shape[1]
         steps = self.belief.replay.steps(np.array(window.slots[:rows]), run).take(0)
-        actions = self.spaces.action_codec.choose(
-            other.actor.outputs(steps.next_obs, self.spaces), steps.next_allowed
-        )
+        actions = actions_of(other, self.spaces, steps.next_obs, steps.next_allowed, None)
         chosen = self.belief.tensor(self.spaces.action_codec.encode(actions)).expand(
             len(self.selectors), -1, -1
         )

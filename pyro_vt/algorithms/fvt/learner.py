@@ -230,6 +230,7 @@ class FVTLearner(QLearner):
                 td[run],
                 scale[run] if 0 < scale[run] < HUGE else 1.0,
                 promised,
+                promised and bool(self.errors.terminates[run]),
                 ceiling[run],
                 self.ahead[run].outlook() if self.ahead else Outlook(np.zeros(weights.shape[1] + 1)),
             )

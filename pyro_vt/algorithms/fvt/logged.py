@@ -14,6 +14,7 @@ from pyro_vt.algorithms.fvt.selection import looking_ahead
 from pyro_vt.algorithms.fvt.trials import LONGEST, Trial, Trials, horizon_of
 from pyro_vt.algorithms.imitation import imitate
 from pyro_vt.core.learner import Steps
+from pyro_vt.core.memory import actions_of
 from pyro_vt.core.replay import Replay
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Array, Spaces
@@ -208,7 +209,7 @@ class LoggedController:
 
 def takes(policy: Source, spaces: Spaces, steps: Steps, used: Array | None = None) -> Array:
     """Say in which of some transitions ``(n,)`` a policy would have taken the same action; see `alike`."""
-    own = spaces.action_codec.choose(policy.actor.outputs(steps.obs, spaces), steps.allowed)
+    own = actions_of(policy, spaces, steps.obs, steps.allowed, None)
     return alike(spaces.action_codec, own, steps.action, steps.action if used is None else used)
 
 

@@ -11,7 +11,7 @@ from pyro_vt.algorithms.fvt.returns import HUGE
 from pyro_vt.algorithms.fvt.simulator import Actor, Reward, Rollout, Simulator
 from pyro_vt.algorithms.fvt.sparse import spread_out
 from pyro_vt.algorithms.imitation import imitate
-from pyro_vt.core.memory import Memory
+from pyro_vt.core.memory import Memory, outputs_of
 from pyro_vt.core.memory import branches as branches_of
 from pyro_vt.core.source import Source
 from pyro_vt.core.spaces import Array, Spaces
@@ -252,7 +252,7 @@ class PlannedPolicy:
     def actions(self, obs: Array, allowed: Array | None, memory: Memory | None = None) -> Array:
         """Give packed actions within what is `allowed`."""
         spaces = self.planner.simulator.spaces
-        outputs = self.source.actor.outputs(obs, spaces) if memory is None else memory.imagine(obs)
+        outputs = outputs_of(self.source, spaces, obs, memory)
         if not np.isfinite(outputs).all():
             return spaces.action_codec.choose(outputs, allowed)
         return self.chosen(obs, allowed, memory).actions(spaces, outputs, 0, allowed)

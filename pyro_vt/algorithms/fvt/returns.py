@@ -98,6 +98,7 @@ class Context(NamedTuple):
         td: The log likelihood of the TD errors under each source, and under none.
         scale: The return that is at stake in an episode.
         promised: Whether the reference value is the return that the sources expect.
+        anchored: Whether a termination has also fixed its level, which is otherwise fitted to the rewards.
         ceiling: What the greatest reward so far would add up to at every step, if that is positive.
         outlook: Of its model of the dynamics.
     """
@@ -109,6 +110,7 @@ class Context(NamedTuple):
     td: Array
     scale: float
     promised: bool
+    anchored: bool
     ceiling: float
     outlook: Outlook
 
@@ -184,7 +186,7 @@ class Record:
     def headroom(self, context: Context) -> float:
         """Give how far the best blend falls short of the ceiling and of any promise, from 0 to 1."""
         lead = self.trials.earned / self.trials.share - context.ceiling
-        lead = np.maximum(lead, self.advantages(context)[0]) if context.promised else lead
+        lead = np.maximum(lead, self.advantages(context)[0]) if context.anchored else lead
         return float(np.clip(-self._best(lead, self.policies, -HUGE) / (SPREAD**2 * context.scale), 0, 1))
 
     def luck(self, context: Context) -> Array:
