@@ -27,9 +27,11 @@ import torch
 import trained
 from ceilings import heating_policy, inventory_policy, pendulum_policy
 from common import FROZEN, interval, kept
+from matplotlib.figure import Figure
 
 import pyro_vt as vt
 from pyro_vt.core.seeds import Seed
+from pyro_vt.experiments.measures import mean_and_margin
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
@@ -258,6 +260,31 @@ def report(name: str, table: pd.DataFrame) -> None:
         print(line, flush=True)
 
 
+def picture(arguments: argparse.Namespace) -> None:
+    """Draw the README's picture: each entrant's regret with the public Pendulum agents."""
+    names = {
+        "fvt": "pyro-vt",
+        "best": "Best source, in hindsight",
+        "sb3": "Fine-tuning the best SAC or TQC",
+        "bandit": "A bandit over the sources",
+    }
+    figure = Figure(figsize=(9, 2.3), layout="constrained")
+    panels = {"pendulum": "Five Pendulums, four of them changed", "pendulum:reversed": "The motor reversed"}
+    for ax, (name, title) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+        table = measure(name, arguments)
+        means, margins = zip(*(mean_and_margin(table.ceiling - table[x]) for x in names), strict=True)
+        bars = ax.barh(list(names.values()), means, xerr=margins, color=["C0", *["silver"] * 3])
+        ax.bar_label(bars, fmt="{:,.0f}", padding=3)
+        ax.set(
+            title=title,
+            xlabel="Regret per episode, first 1,000 steps",
+            xlim=(0, 1.2 * max(np.add(means, margins))),
+        )
+        ax.spines[["top", "right"]].set_visible(False)
+    ax.invert_yaxis()
+    figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "pendulums.png", dpi=110)
+
+
 def built_in(name: str, steps: int) -> pd.DataFrame:
     """Score the default and its twin without a model, on 20 targets of one of the package's own families."""
     methods = {"fvt": {}, "lookahead=0": {"method": "fvt", "lookahead": 0}}
@@ -283,7 +310,7 @@ def speed(arguments: argparse.Namespace) -> None:
 
 
 FAMILIES = "pendulum pendulum:reversed pendulum:on-policy heating heating:reward inventory wrong"
-FAMILIES += " reacher cart-pole lunar-lander mountain-car half-cheetah rooms maze speed"
+FAMILIES += " reacher cart-pole lunar-lander mountain-car half-cheetah rooms maze speed picture"
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -298,8 +325,8 @@ if __name__ == "__main__":
     options.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     for chosen in options.families:
-        if chosen == "speed":
-            speed(options)
+        if chosen in ("speed", "picture"):
+            globals()[chosen](options)
         elif chosen in ("rooms", "maze"):
             report(chosen, built_in(chosen, 2_000))
         else:

@@ -23,21 +23,22 @@ def forecast(learner: FVTLearner, steps: int) -> pd.DataFrame:
     dynamics, known = up_to_date(learner)
     forecaster = Forecaster(dynamics, known, steps, only=learner.logged.only(0, known))
     estimates = list(map(forecaster, sources))
-    estimates.append(forecaster(deployment.planned.get(0, deployment.policies[0])))
+    estimates.append(forecaster(deployed := deployment.planned.get(0, deployment.policies[0])))
 
-    name, against, baseline = None, None, learner.selectors[0].baseline
+    name, against, baseline, doubt = None, None, learner.selectors[0].baseline, 1.0
     if baseline is not None:
         name, against = sources.names[baseline], estimates[baseline]
     elif learner.replay.logged:
         name, controller = "the logged controller", learner.logged.controller(0)
-        if controller is None:
-            against = observed(learner.replay.steps(learner.replay.logged_slots).take(0), forecaster.length)
-        else:
-            against = forecaster(controller)
-    rows = [
-        _interval(x) | {"p_better": np.nan if against is None else x.p_better(against), "note": _note(x)}
-        for x in estimates
-    ]
+        real = observed(learner.replay.steps(learner.replay.logged_slots).take(0), forecaster.length)
+        against = real if controller is None else forecaster(controller)
+        if (
+            controller is deployed is deployment.logged
+        ):  # A copy ties with itself, but may trail its original.
+            doubt = estimates[-1].p_better(real)
+    chances = np.array([np.nan if against is None else x.p_better(against) for x in estimates])
+    chances[-1] = chances[-1].clip(max=doubt)
+    rows = [_interval(x) | {"p_better": p, "note": _note(x)} for x, p in zip(estimates, chances, strict=True)]
     table = pd.DataFrame(rows, pd.Index([*sources.names, "agent"], name="policy"))
     table.attrs = {"steps": steps, "deployed": deployment.name(0), "against": name}
     table.attrs |= {"baseline": against and _interval(against), "verdict": _verdict(table)}

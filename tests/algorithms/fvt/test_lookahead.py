@@ -459,3 +459,18 @@ def test_sources_that_earn_all_there_is_are_not_planned_around():
     history = agent.learn(300)
     assert (history.episodes["return"] == 100).all()
     assert not history.metrics.lookahead.any()
+
+
+def test_a_copy_that_earns_less_than_its_original_is_called_worse():
+    env, rng, rows = Tank(noise=0.02), np.random.default_rng(0), []
+    obs, _ = env.reset(seed=0)
+    for _ in range(300):  # The controller also reads a demand, which the log does not hold.
+        demand = 0.3 * (rng.random() < 0.25)
+        later, reward, _, truncated, _ = env.step(action := steady(0.7)(obs) - demand)
+        rows.append((obs[0], action[0], reward + 2 * demand, later[0], truncated))
+        obs = env.reset()[0] if truncated else later
+    frame = pd.DataFrame(rows, columns=["s", "action", "reward", "s2", "truncated"])
+    agent = agent_for(env, {"idle": steady(0.0)}, lookahead=0)
+    agent.fit(vt.Transitions.from_frame(frame, obs=["s"], next_obs=["s2"]))
+    assert agent.deployed == "a copy of the logged controller"
+    assert "very likely worse" in agent.forecast(20).attrs["verdict"]
