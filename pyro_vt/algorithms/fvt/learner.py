@@ -147,7 +147,7 @@ class FVTLearner(QLearner):
         self._seen: Seen | None = None
         for run, context in self.contexts(range(setup.runs)).items():
             self.trials.measure_by(run, context.weights, context.offset, context.scale)
-            if self.ahead and not (self.budgets or context.promised):
+            if self.ahead and not self.budgets:
                 self.selectors[run].acting = looking_ahead(self.selectors[run].acting, context)
         self._follow()
 

@@ -184,7 +184,12 @@ class Record:
         return float((counted @ values / counted.sum(1)).max()) if len(counted) else otherwise
 
     def headroom(self, context: Context) -> float:
-        """Give how far the best blend falls short of the ceiling and of any promise, from 0 to 1."""
+        """Give how far the best blend falls short of the ceiling and of any promise, from 0 to 1.
+
+        Sources that make a promise are taken to keep it until they have had a trial without looking ahead.
+        """
+        if context.promised and (self.policies.kind == LOOKING_AHEAD).all():
+            return 0.0
         lead = self.trials.earned / self.trials.share - context.ceiling
         lead = np.maximum(lead, self.advantages(context)[0]) if context.anchored else lead
         return float(np.clip(-self._best(lead, self.policies, -HUGE) / (SPREAD**2 * context.scale), 0, 1))

@@ -388,7 +388,8 @@ class Selector:
         renewable = (
             self.deployed.kind[0] != LOOKING_AHEAD or context.trained >= 1.5 * self.deployed.trained[0]
         )
-        fixed[AHEAD] = looked and renewable and context.outlook.possible and context.outlook.gain > 0
+        promising = context.outlook.possible and context.outlook.gain * self.record.headroom(context) > 0
+        fixed[AHEAD] = looked and renewable and promising
         if len(credible := np.flatnonzero(fixed & tried & (log_odds > logit(self.settings.credibility)))):
             self.deployed = candidates.take([credible[log_odds[credible].argmax()]])
             if self.deployed.frozen[0]:

@@ -457,8 +457,9 @@ def test_sources_that_earn_all_there_is_are_not_planned_around():
         gym.make("pyro_vt/CartPole-v0"), vt.Sources.builtin("cartpole").sample(5, seed=0), seed=0
     )
     history = agent.learn(300)
-    assert (history.episodes["return"] == 100).all()
-    assert not history.metrics.lookahead.any()
+    assert (history.episodes["return"][1:] == 100).all()
+    assert "look-ahead" not in agent.deployed
+    assert not history.metrics.query("step > 100").lookahead.any()
 
 
 def test_a_copy_that_earns_less_than_its_original_is_called_worse():
