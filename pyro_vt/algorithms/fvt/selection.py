@@ -297,6 +297,9 @@ class Selector:
             chosen = kept if posterior.mean[kept] > -SPREAD * context.scale else chosen
         # Where nothing better is known, the policy is held to what it is expected to earn itself.
         own, others = posterior.mean[chosen], np.delete(posterior.mean[LISTED], chosen).max(initial=-HUGE)
+        looks = self._looks_ahead(chosen, ranking, context, allowance, draw=draw)
+        if context.promised and not looks and (self.record.policies.kind == LOOKING_AHEAD).any():
+            others = max(others, posterior.mean[AHEAD])
         if context.promised or len(self.record):
             self.bar = level + (others if others > own else own - context.scale)
         whole = same(candidates.take([chosen]), self.record.policies)[0] & (self.record.trials.weight == 1)
@@ -307,7 +310,7 @@ class Selector:
             and self.content > 0
         ):
             self.bar = -HUGE  # Having earned its values, it is more likely in a hard episode than failing.
-        if self._looks_ahead(chosen, ranking, context, allowance, draw=draw):
+        if looks:
             self.acting = looking_ahead(
                 self.leader if learning[chosen] else candidates.take([chosen]), context
             )
