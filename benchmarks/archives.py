@@ -20,6 +20,7 @@ import gymnasium as gym
 import numpy as np
 import sb3_contrib
 import stable_baselines3
+from common import for_sb3
 
 import pyro_vt as vt
 
@@ -53,7 +54,7 @@ def their_actions(path, env, observations):
     algorithm = getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
     schedules = dict.fromkeys(["learning_rate", "lr_schedule", "clip_range", "exploration_schedule"], 0.0)
-    model = algorithm.load(path, device="cpu", custom_objects=spaces | schedules, buffer_size=1)
+    model = algorithm.load(for_sb3(path), device="cpu", custom_objects=spaces | schedules, buffer_size=1)
     if (statistics := path.with_suffix("") / "vecnormalize.pkl").exists():
         with statistics.open("rb") as file:
             observations = _WithoutGym(file).load().normalize_obs(observations)

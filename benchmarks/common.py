@@ -1,17 +1,31 @@
-"""What the benchmarks of scores share."""
+"""What the benchmarks share."""
 
 import json
 from collections.abc import Callable, Iterable
+from io import BytesIO
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import pandas as pd
+import torch
 
 from pyro_vt.experiments.measures import mean_and_margin
 
 GREEDY = {"epsilon_start": 0.0, "epsilon_end": 0.0}
 FROZEN = {"updates": 0, **GREEDY}
 """Settings under which a rival follows its sources as they are."""
+
+
+def for_sb3(path: Path) -> BytesIO:
+    """Save a trusted archive's tensors again, since Stable-Baselines3 refuses Torch's first format."""
+    with ZipFile(path) as old, ZipFile(copy := BytesIO(), "w") as new:
+        for name in old.namelist():
+            content = BytesIO(old.read(name))
+            if name.endswith(".pth"):
+                torch.save(torch.load(content, "cpu", weights_only=False), content := BytesIO())
+            new.writestr(name, content.getvalue())
+    return copy
 
 
 def interval(values: Any) -> str:

@@ -2,7 +2,7 @@
 
     python benchmarks/d3rlpy_peer.py FOLDER
 
-It reads ``log.npz`` there, and writes ``values.npy`` and a TorchScript policy for each weight of the penalty.
+It reads ``log.npz`` there, and writes ``values.npy`` and an ONNX policy for each weight of the penalty.
 """
 
 import os
@@ -66,4 +66,4 @@ for penalty in PENALTIES:
         config = d3rlpy.algos.CQLConfig(conservative_weight=penalty, **rates, **networks, **shared)
     else:
         config = d3rlpy.algos.DiscreteCQLConfig(alpha=penalty, **discrete)
-    trained(config.create(), CQL_STEPS).save_policy(f"{penalty}.pt")
+    trained(config.create(), CQL_STEPS).save_policy(f"{penalty}.onnx")

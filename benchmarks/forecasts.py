@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import outside
 import pandas as pd
 import torch
@@ -172,7 +173,7 @@ def logs(arguments: argparse.Namespace) -> None:
     table["held"] = [
         np.mean((np.array(x.low) <= x.true) & (x.true <= np.array(x.high))) for x in table.itertuples()
     ]
-    table["rank"] = list(map(rank_correlation, table["mean"], table.true))
+    table["rank"] = list(map(rank_correlation, table["mean"], table.true, strict=True))
     shown = [
         "family",
         "quality",
@@ -217,8 +218,11 @@ def by_d3rlpy(case: Case, seed: int, python: str) -> dict[str, Any]:
         return actions if spaces.discrete else codec.encode(np.float32(actions).reshape(-1, 1))
 
     def cql(path: Path) -> Policy:
-        policy = torch.jit.load(path)
-        return lambda rows: policy(torch.from_numpy(standard(rows))).numpy() * getattr(codec, "reach", 1)
+        session = onnxruntime.InferenceSession(path)
+        name, reach = session.get_inputs()[0].name, getattr(codec, "reach", 1)
+        return lambda rows: (
+            np.concatenate([session.run(None, {name: x[None]})[0] for x in standard(rows)]) * reach
+        )
 
     log = {
         "obs": standard(obs),
@@ -233,7 +237,7 @@ def by_d3rlpy(case: Case, seed: int, python: str) -> dict[str, Any]:
         subprocess.run(
             [python, Path(__file__).with_name("d3rlpy_peer.py"), name], check=True, capture_output=True
         )
-        earned = max(returns(case, cql(x), 100, batched=True).mean() for x in Path(name).glob("*.pt"))
+        earned = max(returns(case, cql(x), 100, batched=True).mean() for x in Path(name).glob("*.onnx"))
         return {"fqe": np.load(Path(name, "values.npy")).tolist(), "cql": float(earned)}
 
 
@@ -250,8 +254,10 @@ def rivals(arguments: argparse.Namespace) -> None:
         {
             "fvt closes": table.over_logged.str[0] / table.gap,
             "CQL closes": (table.cql - table.logged) / table.gap,
-            "forecast ranks": list(map(rank_correlation, table["mean"].str[:-1], table.true.str[:-1])),
-            "FQE ranks": list(map(rank_correlation, table.fqe, table.true.str[:-1])),
+            "forecast ranks": list(
+                map(rank_correlation, table["mean"].str[:-1], table.true.str[:-1], strict=True)
+            ),
+            "FQE ranks": list(map(rank_correlation, table.fqe, table.true.str[:-1], strict=True)),
         }
     )
     print(shown.set_index(table.family).round(2), shown.agg(interval), sep="\n")

@@ -26,7 +26,7 @@ import tasks
 import torch
 import trained
 from ceilings import heating_policy, inventory_policy, pendulum_policy
-from common import FROZEN, interval, kept
+from common import FROZEN, for_sb3, interval, kept
 from matplotlib.figure import Figure
 
 import pyro_vt as vt
@@ -168,7 +168,7 @@ def fine_tune(
         }
     else:
         options |= {"exploration_initial_eps": 0.02, "exploration_final_eps": 0.02, "learning_rate": 3e-4}
-    kind.load(path, env, custom_objects=options | {"verbose": 0}).learn(steps)
+    kind.load(for_sb3(path), env, custom_objects=options | {"verbose": 0}).learn(steps)
 
 
 def score(

@@ -63,7 +63,7 @@ class ScalarEnv(gym.Env[Observation, Any], ABC):
         """Take one action. The time limit is the business of the wrapper that ``gym.make`` adds."""
         try:
             index = self._actions[action] if action >= 0 else None
-        except (IndexError, TypeError, ValueError):
+        except IndexError, TypeError, ValueError:
             index = None
         if index is None:
             raise ValueError(f"action must be an integer from 0 to {self._actions[-1]}, got {action!r}")

@@ -68,7 +68,7 @@ class Guide(nn.Module, ABC):
             self._setup(prior)
         self._ready = True
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Guide":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Guide:
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(deepcopy(vars(self), memo) | {"name": f"guide-{uuid.uuid4().hex}"})
         return twin

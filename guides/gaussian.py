@@ -264,7 +264,7 @@ class EqualMixture(dist.MixtureSameFamily):
         choice = dist.Categorical(logits=components.mean.new_zeros(components.batch_shape))
         super().__init__(choice, components, validate_args=False)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "EqualMixture":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> EqualMixture:
         components = self.component_distribution
         return EqualMixture(components.expand((*batch_shape, components.batch_shape[-1])))
 

@@ -35,7 +35,7 @@ class Triangle(nn.Parameter):
     _summaries: list[tuple[Tensor, Tensor | None, Tensor | None]]
 
     @staticmethod
-    def zeros(count: int, width: int, like: Tensor) -> "Triangle":
+    def zeros(count: int, width: int, like: Tensor) -> Triangle:
         """Make `count` matrices of shape ``(width, width)``."""
         triangle = Triangle(like.new_zeros(count * Triangle.entries(width)))
         triangle.count, triangle.width, triangle._spreads, triangle._summaries = count, width, [], []
@@ -47,7 +47,7 @@ class Triangle(nn.Parameter):
         """Return how many numbers one matrix stores."""
         return sum((stop - start) * stop for start, stop in _rows(width))
 
-    def __deepcopy__(self, memo: dict[int, Any] | None) -> "Triangle":
+    def __deepcopy__(self, memo: dict[int, Any] | None) -> Triangle:
         twin = Triangle.zeros(self.count, self.width, self.data)
         twin.data.copy_(self.data)
         return twin

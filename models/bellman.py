@@ -35,16 +35,16 @@ class Batch(NamedTuple):
     duration: Tensor | None = None
     next_allowed: Tensor | None = None
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         """Apply `change` to every tensor."""
         fields: list[Any] = [change(x) if isinstance(x, Tensor) else x for x in self]
         return Batch(*fields)
 
-    def take(self, rows: slice) -> "Batch":
+    def take(self, rows: slice) -> Batch:
         """Select along the leading axis."""
         return self.map(lambda x: x[rows])
 
-    def shared_among(self, draws: torch.Size) -> "Batch":
+    def shared_among(self, draws: torch.Size) -> Batch:
         """Deal the transitions out, giving ``(*draws, *runs, n // count)``. Any left over go unused."""
         axis, count = self.reward.dim() - 1, math.prod(draws)
         share = self.reward.shape[-1] // count

@@ -107,7 +107,7 @@ class ConvNet(Looped):
         return spec if self.scaling is None else spec | {"scaling": self.scaling.spec()}
 
     @staticmethod
-    def from_spec(spec: Mapping[str, Any]) -> "ConvNet":
+    def from_spec(spec: Mapping[str, Any]) -> ConvNet:
         """Rebuild an architecture from its description."""
         scaling = Features.from_spec(spec["scaling"]) if "scaling" in spec else None
         return ConvNet(tuple(Image(**x) for x in spec["images"]), MLP.from_spec(spec["head"]), scaling)

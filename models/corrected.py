@@ -152,7 +152,7 @@ class CorrectedQ(LinearCorrection, QFunction):
         bases, features = (x.reshape(groups, n, *x.shape[2:]) for x in (bases, features))
         return self.combine(weights, bases, features), shown.expand(*weights.shape[:-1], n, self.width)
 
-    def of_run(self, run: int) -> "CorrectedQ":
+    def of_run(self, run: int) -> CorrectedQ:
         """Return a copy that holds one run's tensors alone."""
         own = {name: x for name, x in vars(self).items() if isinstance(x, Tensor) and name != "projection"}
         return replace(self, **{name: x[run, None].clone() for name, x in own.items()})  # type: ignore[arg-type]
@@ -162,7 +162,7 @@ class CorrectedQ(LinearCorrection, QFunction):
         return tensors | {"kind": "Corrected", "sources": self.sources.spec(), "network": self.network.spec()}
 
     @staticmethod
-    def from_spec(spec: Mapping[str, Any], sources: QFunction) -> "CorrectedQ":
+    def from_spec(spec: Mapping[str, Any], sources: QFunction) -> CorrectedQ:
         """Rebuild a Q-function from its description, and its sources' architectures from theirs."""
         assert isinstance(sources, Ensemble)
         names = spec.keys() - {"kind", "sources", "network"}

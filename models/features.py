@@ -54,7 +54,7 @@ class Features:
         return {"kind": type(self).__name__, **asdict(self)}
 
     @staticmethod
-    def from_spec(spec: Mapping[str, Any]) -> "Features":
+    def from_spec(spec: Mapping[str, Any]) -> Features:
         """Rebuild a map from its description."""
         kinds = {kind.__name__: kind for kind in (Features, Standardised, RadialGrid)}
         fields: dict[str, Any] = {

@@ -30,7 +30,7 @@ class Layout:
 
     shape: tuple[int, ...] = ()
     categories: tuple[range, ...] = ()
-    parts: tuple["Layout", ...] = ()
+    parts: tuple[Layout, ...] = ()
     keys: tuple[str, ...] = ()
     order: tuple[int, ...] = ()
 
@@ -80,7 +80,7 @@ class Layout:
         } | ({"order": list(self.order)} if self.order else {})
 
     @staticmethod
-    def from_spec(spec: Mapping[str, Any]) -> "Layout":
+    def from_spec(spec: Mapping[str, Any]) -> Layout:
         """Rebuild a layout from its description."""
         categories = tuple(range(*ends) for ends in spec["categories"])
         parts = tuple(map(Layout.from_spec, spec["parts"]))
@@ -175,7 +175,7 @@ class ModuleQ(Looped):
             self._recorder.calls = []
 
     def _install(self, arrays: Sequence[Tensor]) -> None:
-        # torch.func.functional_call does this too, but takes twice as long and refuses TorchScript.
+        # torch.func.functional_call does this too, but takes twice as long.
         for layer, name, index in self._slots:
             layer._parameters[name] = arrays[index]  # type: ignore[assignment]
 
@@ -191,7 +191,7 @@ class ModuleQ(Looped):
         near = self._single(weights, obs.abs())[0]
         try:  # A module that looks its inputs up, or checks them, may refuse the far ones.
             return torch.cat([near, self._single(weights, obs * torch.logspace(0, 2, 5).unsqueeze(-1))[0]])
-        except (IndexError, ValueError, RuntimeError, AssertionError):
+        except IndexError, ValueError, RuntimeError, AssertionError:
             return near
 
     @cached_property
@@ -223,7 +223,7 @@ class ModuleQ(Looped):
         }
 
     @staticmethod
-    def from_spec(spec: Mapping[str, Any], modules: Sequence[nn.Module]) -> "ModuleQ":
+    def from_spec(spec: Mapping[str, Any], modules: Sequence[nn.Module]) -> ModuleQ:
         """Find among `modules` the one that `spec` describes. Its weights and buffers do not matter."""
         expected = torch.as_tensor(spec["response"])
         scale = expected.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True).clamp_min(1e-6)

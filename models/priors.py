@@ -14,7 +14,7 @@ class WeightMixture(dist.MixtureSameFamily):
 
     support = constraints.real_vector
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "WeightMixture":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> WeightMixture:
         if torch.Size(batch_shape) == self.batch_shape:
             return self
         return super().expand(batch_shape, _instance)

@@ -160,7 +160,7 @@ class MLP(QFunction):
         return {"kind": "MLP", "features": self.features.spec(), **shape, "bias": self.bias}
 
     @staticmethod
-    def from_spec(spec: Mapping[str, Any]) -> "MLP":
+    def from_spec(spec: Mapping[str, Any]) -> MLP:
         """Rebuild an architecture from its description."""
         features = Features.from_spec(spec["features"])
         return MLP(features, tuple(spec["hidden"]), spec["actions"], spec["activation"], spec["bias"])

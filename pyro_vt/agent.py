@@ -124,8 +124,7 @@ class Agent(BaseAgent):
 
         It takes observations as tensors with any leading axes. It gives action values ``(..., actions)``
         where the deployed policy has them, and otherwise actions. Where the agent has met masks, a module
-        that gives actions takes one as a second input, ``allowed``. It can be scripted, unless the
-        observation is a Dict whose parts differ in structure.
+        that gives actions takes one as a second input, ``allowed``. `torch.export` takes it.
 
         Args:
             path: An ``.onnx`` file to write the module to, which then gives actions.
@@ -137,7 +136,7 @@ class Agent(BaseAgent):
             masked = self._q_learner.replay.masked
             return export(self.as_source(), self.spaces, path, policy=policy, masked=masked)
 
-    def forecast(self, steps: int) -> "pd.DataFrame":
+    def forecast(self, steps: int) -> pd.DataFrame:
         """Give each source's and the deployed policy's expected total reward, without taking a step.
 
         Args:
@@ -154,7 +153,7 @@ class Agent(BaseAgent):
             return forecast(self._fvt("forecast"), whole(steps, "steps"))
 
     def to_arviz(self, obs: Any = None, *, draws: int | None = None, transitions: int = 200) -> Any:
-        """Return draws from the guide and the prior in the installed ArviZ's own container.
+        """Return draws from the guide and the prior for ArviZ, in an `xarray.DataTree`.
 
         They are independent, so R-hat and ESS say nothing of them: summarise with ``kind="stats"``.
         ``posterior`` and ``prior`` hold the weights by block, any further sites, and ``q``: of every Discrete
@@ -164,14 +163,14 @@ class Agent(BaseAgent):
         Args:
             obs: Observations at which to give ``q``. By default eight from the replay.
             draws: By default 1,000, or fewer for a large network.
-            transitions: How many of the replay's enter ``td``, on which `plot_ppc` and `loo` run.
+            transitions: How many of the replay's enter ``td``, on which `plot_ppc_dist` and `loo` run.
         """
         from pyro_vt.analysis.inference_data import to_arviz
 
         with self._asking():
             return to_arviz(self, Belief(self.posterior), obs, draws, transitions)
 
-    def diagnose(self, *, khat: bool | None = None) -> "Diagnosis":
+    def diagnose(self, *, khat: bool | None = None) -> Diagnosis:
         """Say in plain words what the agent believes, and how far to credit it.
 
         Args:
@@ -228,7 +227,7 @@ class Agent(BaseAgent):
             return self._fvt("model of returns").returns_model()
 
     @property
-    def dynamics(self) -> "Dynamics":
+    def dynamics(self) -> Dynamics:
         """The default method's belief about what actions lead to, as it stands."""
         from pyro_vt.analysis.dynamics import Dynamics
 

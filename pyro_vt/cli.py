@@ -88,7 +88,7 @@ def run(
         )
 
 
-def _print_results(results: "Results") -> None:
+def _print_results(results: Results) -> None:
     """Print the table of methods, the verdict, and the sources that the first method relied on."""
     rows = [
         [str(label), _interval(score, score_margin), _interval(final, final_margin), f"{seconds:.2f}"]
@@ -249,7 +249,7 @@ def fit(
     typer.echo(f"The agent is in {out}")
 
 
-def _agent(sources: list[str], env: str | None, options: dict[str, Any], assignments: list[str]) -> "Agent":
+def _agent(sources: list[str], env: str | None, options: dict[str, Any], assignments: list[str]) -> Agent:
     """Load the agent that `sources` names, or make one from them."""
     from pyro_vt.agent import Agent
     from pyro_vt.core.storage import kind_of

@@ -92,7 +92,7 @@ class Preset:
     config: dict[str, Any]
 
     @classmethod
-    def read(cls, target: str, *, quick: bool = False, runs: int | None = None) -> "Preset":
+    def read(cls, target: str, *, quick: bool = False, runs: int | None = None) -> Preset:
         """Read a built-in preset or a TOML file, in its coarse version or with other `runs` if asked."""
         config = read_config(target)
         name = Path(target).stem
@@ -100,13 +100,13 @@ class Preset:
         preset = cls(name, figure, config)
         return preset.changed(*(figure.quick if quick else ()), *([] if runs is None else [f"runs={runs}"]))
 
-    def changed(self, *assignments: str) -> "Preset":
+    def changed(self, *assignments: str) -> Preset:
         """Return a copy with ``key=value`` changes, as ``--set`` makes them."""
         config = copy.deepcopy(self.config)
         override(config, *assignments)
         return Preset(self.name, self.figure, config)
 
-    def swept(self, sweep: Sweep) -> dict[float, "Preset"]:
+    def swept(self, sweep: Sweep) -> dict[float, Preset]:
         """Return a copy for each of the sweep's values."""
         return {value: self.changed(f"{sweep.key}={value}") for value in sweep.values}
 

@@ -68,7 +68,7 @@ class FiniteMDP:
     @classmethod
     def random(
         cls, states: int, actions: int, *, gamma: float, branching: int, rng: np.random.Generator
-    ) -> "FiniteMDP":
+    ) -> FiniteMDP:
         """Draw an MDP with rewards uniform in ``(-1, 1)``, where each action has `branching` outcomes."""
         if not 1 <= branching <= states:
             raise ValueError(f"branching must be from 1 to the number of states, {states}, got {branching}")
@@ -366,7 +366,7 @@ def _transitions(mdp: FiniteMDP, count: int, seed: Seed) -> tuple[Tensor, Tensor
     state, action = seed.rng("pairs").integers((STATES, ACTIONS), size=(count, 2)).T
     next_obs = seed.rng("outcomes").multinomial(1, mdp.transitions[state, action])
     reward = torch.from_numpy(mdp.rewards[state, action]).float()
-    return torch.eye(STATES)[state], torch.tensor(action), reward, torch.from_numpy(next_obs).float()
+    return torch.eye(STATES)[state.tolist()], torch.tensor(action), reward, torch.from_numpy(next_obs).float()
 
 
 def plot_finite_sample(study: pd.DataFrame) -> Figure:

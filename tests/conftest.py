@@ -1,3 +1,5 @@
+import signal
+
 import gymnasium as gym
 import matplotlib
 import numpy as np
@@ -10,9 +12,7 @@ import pyro_vt as vt
 from pyro_vt.core.source import Source
 from pyro_vt.models import Features, Linear
 
-if "Taxi-v4" not in gym.registry:  # Before Gymnasium 1.3 it is Taxi-v3.
-    gym.register("Taxi-v4", gym.spec("Taxi-v3").entry_point, max_episode_steps=200)
-
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore Ctrl-C.
 matplotlib.use("Agg")
 
 SPACES = vt.Spaces(gym.spaces.Box(-3, 3, (2,)), gym.spaces.Discrete(2))

@@ -338,7 +338,7 @@ class Anchor(Transform):
         self.centre, self.gain, self.shift = centre, gain, shift.requires_grad_()
         self._constrain = biject_to(support)
 
-    def with_cache(self, cache_size: int = 1) -> "Anchor":
+    def with_cache(self, cache_size: int = 1) -> Anchor:
         twin = Anchor(self.domain, self.centre, self.gain, self.shift)
         Transform.__init__(twin, cache_size)
         return twin

@@ -38,7 +38,7 @@ class Episodes(NamedTuple):
     alive: Array
 
     @classmethod
-    def empty(cls, shape: tuple[int, int, int], inputs: int) -> "Episodes":
+    def empty(cls, shape: tuple[int, int, int], inputs: int) -> Episodes:
         """Make episodes that are all padding."""
         obs = np.zeros((*shape, inputs), np.float32)
         return cls(obs, np.zeros(shape, np.int64), np.zeros(shape), np.zeros(shape, bool))
@@ -62,7 +62,7 @@ class Samples(NamedTuple):
     @classmethod
     def of(
         cls, episodes: Episodes, features: Features, *, gamma: float, trace: float, device: str = "cpu"
-    ) -> "Samples":
+    ) -> Samples:
         """Estimate advantages, and join each task's episodes with as little padding as they allow."""
         tasks = len(episodes.alive)
         alive = episodes.alive.reshape(tasks, -1)
@@ -190,8 +190,11 @@ def trust_region_step(objective: MetaObjective, weights: Tensor, max_kl: float) 
     gain, _ = objective(start)
     (gradient,) = torch.autograd.grad(gain, start)
     fisher = objective.fisher()
-    product = LinearOperator(2 * weights.shape, lambda x: fisher(weights.new_tensor(x)).cpu(), dtype=float)
-    direction = weights.new_tensor(cg(product, gradient.cpu().double(), maxiter=CG_ROUNDS, atol=0)[0])
+    product = LinearOperator(
+        2 * weights.shape, lambda x: fisher(weights.new_tensor(x)).numpy(force=True), dtype=float
+    )
+    solution, _ = cg(product, gradient.double().numpy(force=True), maxiter=CG_ROUNDS, atol=0)
+    direction = weights.new_tensor(solution)
     step = direction * (2 * max_kl / direction.dot(fisher(direction))).sqrt()
     for backtrack in range(BACKTRACKS):
         candidate = weights + SHRINK**backtrack * step

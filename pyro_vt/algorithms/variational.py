@@ -192,7 +192,7 @@ class VariationalLearner(QLearner):
         return self._blend(self.inference.component_means())
 
     @cached_property
-    def _blend(self) -> "Blend":
+    def _blend(self) -> Blend:
         return Blend(self.source_weights)
 
     def metrics(self) -> dict[str, Array]:

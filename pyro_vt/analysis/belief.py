@@ -152,7 +152,7 @@ class Belief:
         shares, means, _ = (x[0] for x in self.inference.guide.marginals())
         shares, leading = shares.topk(min(len(shares), LEADING))
         each = (self.learner.q_draws(means[i, None, None], obs, actions)[0, 0] for i in leading)
-        return (sum(map(torch.mul, shares, each)) / shares.sum()).cpu().numpy()
+        return (sum(map(torch.mul, shares, each, strict=True)) / shares.sum()).cpu().numpy()
 
     @torch.no_grad()
     def errors(self, weights: Tensor, slots: Array) -> Tensor:

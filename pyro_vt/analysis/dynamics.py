@@ -86,9 +86,9 @@ class Dynamics:
         return pd.DataFrame({name: x.ravel() for name, x in columns.items()}, index).reset_index()
 
     def to_arviz(self, transitions: int = 200) -> Any:
-        """Return draws of what some real transitions lead to, in the installed ArviZ's own container.
+        """Return draws of what some real transitions lead to, in an `xarray.DataTree`.
 
-        The variable ``outcome`` is the next observation and the reward, on which `plot_ppc` runs.
+        The variable ``outcome`` is the next observation and the reward, on which `plot_ppc_dist` runs.
         The scales are at their posterior mode, in ``constant_data``.
         """
         real, axes = self._spread(whole(transitions, "transitions")), ("transition", "output")

@@ -1,10 +1,9 @@
-"""Draws from the guide, or from NUTS, as ArviZ takes them: `InferenceData` before 1.0, then a `DataTree`."""
+"""Draws from the guide, or from NUTS, as ArviZ takes them: in a `DataTree`."""
 
 import json
 import logging
 import math
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -147,7 +146,7 @@ def variables(agent: BaseAgent, belief: Belief, draws: Draws, states: Array, cha
 def add_transitions(
     groups: dict[str, xr.Dataset], belief: Belief, draws: Draws, most: int, chains: int = 1
 ) -> None:
-    """Add what `plot_ppc`, `loo` and `compare` need, for evenly spaced transitions of the replay.
+    """Add what `plot_ppc_dist`, `loo` and `compare` need, for evenly spaced transitions of the replay.
 
     The datum ``td`` is a TD target's posterior mean. A replicate of it has a draw's TD error taken out,
     and an error from the likelihood put in.
@@ -205,8 +204,8 @@ def constants(agent: BaseAgent, belief: Belief, states: Array) -> xr.Dataset:
     return xr.Dataset(found, {"state": np.arange(len(states)), "source": agent.sources.names})
 
 
-def container(agent: BaseAgent, groups: dict[str, xr.Dataset], origin: str) -> Any:
-    """Join groups in the installed ArviZ's own type. Attributes are text and numbers, as netCDF needs."""
+def container(agent: BaseAgent, groups: dict[str, xr.Dataset], origin: str) -> xr.DataTree:
+    """Join groups as ArviZ takes them. Attributes are text and numbers, as netCDF needs."""
     attributes = {
         "inference_library": "pyro-vt",
         "format_version": FORMAT_VERSION,
@@ -218,8 +217,4 @@ def container(agent: BaseAgent, groups: dict[str, xr.Dataset], origin: str) -> A
         "settings": json.dumps(without_code(agent.settings)),
     }
     groups["posterior"].attrs.update(attributes)
-    if not version("arviz").startswith("0."):
-        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attributes), **groups})
-    import arviz
-
-    return arviz.InferenceData(attrs=attributes, **groups)
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attributes), **groups})

@@ -44,7 +44,7 @@ class ActionCodec(ABC):
     example: Array
 
     @staticmethod
-    def of(space: gym.Space[Any]) -> "ActionCodec":
+    def of(space: gym.Space[Any]) -> ActionCodec:
         """Return the codec for a space, or refuse the space."""
         if isinstance(space, gs.Discrete):
             return DiscreteCodec(space)
@@ -63,7 +63,7 @@ class ActionCodec(ABC):
             values = np.asarray(actions)
             if values.dtype.kind in "biuf":
                 return values.reshape((*leading, *self.shape)).astype(float)
-        except (ValueError, TypeError, RuntimeError):
+        except ValueError, TypeError, RuntimeError:
             pass
         raise self._outside(actions)
 
@@ -267,7 +267,7 @@ class BoxCodec(ActionCodec):
         try:
             low, high, _ = np.broadcast_arrays(*(np.asarray(x, float) for x in allowed), self.space.low)
             ends = [x.reshape(*x.shape[: x.ndim - len(self.space.shape)], self.width) for x in (low, high)]
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise ValueError(
                 f"Limits on {self.space} are a pair (low, high) of numbers or arrays, got {allowed!r:.80}."
             ) from None

@@ -381,14 +381,14 @@ class BaseAgent:
             actions = self.learner.greedy(packed.reshape(1, -1, self.spaces.size), limits)
         return codec.unpack(actions.reshape(leading + codec.shape))
 
-    def policy(self) -> "Controller":
+    def policy(self) -> Controller:
         """Return the deployed policy with a memory of its own, for a loop of yours. It learns nothing."""
         with self._asking():
             return Controller(self.learner.policy(), self.spaces, self._asking)
 
     def evaluate(
         self, env: gym.Env[Any, Any], episodes: int = 10, *, max_steps: int = LONGEST_EVALUATION
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """Run the deployed policy on another environment, one row per episode. The agent is unchanged."""
         self.spaces.require_match(Spaces.of(env), "the evaluation environment")
         episodes, max_steps = whole(episodes, "episodes"), whole(max_steps, "max_steps")

@@ -62,7 +62,7 @@ def progress(title: str, total: float | None, *, shown: bool) -> Iterator[Callab
         yield lambda advance=None, **state: bar.update(task, advance=advance, **state)
 
 
-def axes(ax: "Axes | None", size: tuple[float, float] = (7, 4.2)) -> "Axes":
+def axes(ax: Axes | None, size: tuple[float, float] = (7, 4.2)) -> Axes:
     """Return `ax`, or new axes, without the top and right spines."""
     if ax is None:
         from matplotlib import pyplot
@@ -88,7 +88,7 @@ def distinct_colours(count: int) -> list[str]:
     return [to_hex(colormaps["viridis"](index / (count - 1))) for index in range(count)]
 
 
-def legend_beside(ax: "Axes", entries: Mapping[str, Any], title: str | None = None) -> None:
+def legend_beside(ax: Axes, entries: Mapping[str, Any], title: str | None = None) -> None:
     """Put a legend to the right of the axes, where it covers nothing."""
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + len(entries) // 16}
     ax.legend(entries.values(), entries.keys(), title=title, frameon=False, **place)
@@ -99,7 +99,7 @@ def as_text(label: object) -> str:
     return str(label).replace("$", r"\$")
 
 
-def learning_curves(curves: "pd.DataFrame", ylabel: str, *, ax: "Axes | None" = None) -> "Axes":
+def learning_curves(curves: pd.DataFrame, ylabel: str, *, ax: Axes | None = None) -> Axes:
     """Draw `curves` (``method, step, mean, margin``), a line and a band for each method."""
     ax = axes(ax)
     lines = {}

@@ -39,7 +39,7 @@ def checked_outcome(
     """Check and copy what followed an action."""
     try:
         reward = float(reward if isinstance(reward, float | int) else np.asarray(reward).item())
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise ValueError(f"The reward must be one number, got {reward!r:.80}.") from None
     if not abs(reward) <= LARGEST:
         raise ValueError(f"The reward is {reward}, but must be finite and within {LARGEST}.")

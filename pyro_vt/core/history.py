@@ -86,7 +86,7 @@ class History:
         return ended
 
     @property
-    def episodes(self) -> "pd.DataFrame":
+    def episodes(self) -> pd.DataFrame:
         """One row per finished episode: ``method, run, end_step, length, return, discounted_return``."""
         import pandas as pd
 
@@ -96,7 +96,7 @@ class History:
         return frame.sort_values(["run", "end_step"], ignore_index=True)
 
     @property
-    def metrics(self) -> "pd.DataFrame":
+    def metrics(self) -> pd.DataFrame:
         """The learner's diagnostics at evenly spaced steps: ``method, run, step``, then one column each."""
         import pandas as pd
 
@@ -107,7 +107,7 @@ class History:
         ]
         return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["method", "run", "step"])
 
-    def plot(self, ax: "Axes | None" = None, *, last: int = 20) -> "Axes":
+    def plot(self, ax: Axes | None = None, *, last: int = 20) -> Axes:
         """Draw each episode's discounted return, and the mean of the `last` ones with its 95% interval."""
         from scipy.special import stdtrit
 

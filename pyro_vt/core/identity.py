@@ -257,11 +257,11 @@ class Experience:
                     unseen[rows] = False
         return unseen
 
-    def has_steps_of(self, other: "Experience") -> bool:
+    def has_steps_of(self, other: Experience) -> bool:
         """Say whether this agent began with the steps that `other` took."""
         return np.array_equal(self.lived[: len(other.lived)], other.lived)
 
-    def holds(self, other: "Experience") -> bool:
+    def holds(self, other: Experience) -> bool:
         """Say whether this agent has every transition that `other` has."""
         return self.has_steps_of(other) and all(
             any(np.array_equal(log, own) for own in self.logs) or not self.unseen(log).any()
@@ -273,7 +273,7 @@ class Experience:
         return {"lived": self.lived, "logs": self.logs}
 
     @classmethod
-    def from_state(cls, state: State, spaces: Spaces) -> "Experience":
+    def from_state(cls, state: State, spaces: Spaces) -> Experience:
         """Restore `state_dict`."""
         experience = cls(spaces)
         experience._lived, experience.logs = bytearray(state["lived"].tobytes()), list(state["logs"])

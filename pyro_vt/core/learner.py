@@ -65,7 +65,7 @@ class Steps(NamedTuple):
     next_allowed: Array | None = None
     allowed: Array | None = None
 
-    def take(self, rows: Any) -> "Steps":
+    def take(self, rows: Any) -> Steps:
         """Select along the leading axis."""
         return Steps._make([None if field is None else field[rows] for field in self])
 
@@ -99,7 +99,7 @@ class Setup:
         """How many runs advance together."""
         return len(self.seeds)
 
-    def only(self, run: int) -> "Setup":
+    def only(self, run: int) -> Setup:
         """Return the setup of one run."""
         if self.runs == 1:  # An agent's list of environments must stay its own: it may change them.
             return self
@@ -126,7 +126,7 @@ class BatchLearner(ABC):
         self.settings = settings
 
     @classmethod
-    def build(cls, setup: Setup, settings: Settings) -> "BatchLearner":
+    def build(cls, setup: Setup, settings: Settings) -> BatchLearner:
         """Make a learner, whose runs go one at a time if they cannot share tensors."""
         if setup.runs == 1 or cls.can_batch(setup, settings):
             return cls(setup, settings)

@@ -142,7 +142,7 @@ def evaluate(
     max_steps: int = LONGEST_EVALUATION,
     statistics: Sequence[list[State]] = (),
     make_environments: Callable[..., Environments] = Environments,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Run the greedy policy for `episodes` episodes per run, leaving the learner as it was.
 
     Every call meets the same episodes' seeds. The columns are those of `History.episodes`. Normalising

@@ -22,7 +22,7 @@ MOST_WAITING = 64
 Decider = Callable[[Array, Array | None, "Memory | None"], Array]
 """Gives packed actions for packed observations, within what is allowed, where its source has a memory."""
 
-_IN_USE: "WeakValueDictionary[int, Memory]" = WeakValueDictionary()
+_IN_USE: WeakValueDictionary[int, Memory] = WeakValueDictionary()
 
 
 class Memory:

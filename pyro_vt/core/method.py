@@ -41,7 +41,7 @@ class Method:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, name: str | type, table: Table) -> "Method":
+    def named(cls, name: str | type, table: Table) -> Method:
         """Look up a name from a table, ``C-mgvt`` for any positive C, a class, or its ``module:name``."""
         if isinstance(name, type):
             return cls._of_class(f"{name.__module__}:{name.__qualname__}", name)
@@ -59,7 +59,7 @@ class Method:
         return cls(name, key, learner, {**defaults, **implied})
 
     @staticmethod
-    def _of_class(path: str, learner: Any) -> "Method":
+    def _of_class(path: str, learner: Any) -> Method:
         if not isinstance(learner, type):
             raise ValueError(f"The method {path!r} must be a class, got {learner!r}.")
         if issubclass(learner, BatchLearner):

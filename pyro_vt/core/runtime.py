@@ -27,7 +27,7 @@ def require_device(device: str) -> None:
     """Refuse a device that Torch does not know, or that this machine or build of Torch lacks."""
     try:
         torch.device(device)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         raise ValueError(f'Unknown device {device!r}. Use "cpu", or "cuda" for a GPU.') from None
     try:
         torch.zeros(1, device=device).item()

@@ -63,7 +63,7 @@ class Spaces:
         self.high = np.repeat(np.where(categorical, 1, high), widths)
 
     @classmethod
-    def of(cls, env: "gym.Env[Any, Any] | Spaces") -> "Spaces":
+    def of(cls, env: gym.Env[Any, Any] | Spaces) -> Spaces:
         """Return an environment's spaces, refusing those that reset themselves."""
         if isinstance(env, Spaces):
             return env
@@ -150,7 +150,7 @@ class Spaces:
         np.put_along_axis(encoded, columns, np.where(categorical, 1, packed), axis=-1)
         return encoded
 
-    def require_match(self, other: "Spaces", what: str) -> None:
+    def require_match(self, other: Spaces, what: str) -> None:
         """Raise unless `other`, which belongs to `what`, has this layout. Bounds may differ."""
         ours, theirs = (layout(x.state_dict()) for x in (self, other))
         remedies = {

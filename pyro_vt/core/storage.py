@@ -146,7 +146,7 @@ def kind_of(path: PathLike) -> str | None:
     try:
         with safetensors.safe_open(os.fspath(path), "numpy", backend="pread") as file:
             found = (file.metadata() or {}).get("format", "")
-    except (safetensors.SafetensorError, OSError):
+    except safetensors.SafetensorError, OSError:
         return None
     return found.removeprefix("pyro-vt ") if found.startswith("pyro-vt ") else None
 

@@ -74,7 +74,7 @@ class Experiment:
     plan: Plan
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> "Experiment":
+    def parse(cls, config: Mapping[str, Any]) -> Experiment:
         """Check a configuration with the keys ``family``, ``methods``, ``settings`` and those of `Plan`."""
         config = known_keys(config, KEYS, "experiment")
         config.pop("figure", None)  # Only `reproduce` reads it.

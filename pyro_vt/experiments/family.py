@@ -115,12 +115,12 @@ class Family:
             gym.registry.setdefault(spec.id, spec)
 
     @classmethod
-    def builtin(cls, name: str) -> "Family":
+    def builtin(cls, name: str) -> Family:
         """Return a family that ships with the package."""
         return cls.parse(name)
 
     @classmethod
-    def parse(cls, description: Mapping[str, Any] | str) -> "Family":
+    def parse(cls, description: Mapping[str, Any] | str) -> Family:
         """Read a TOML table. Its ``extends`` names a built-in family that supplies missing keys."""
         whole = family_table(description)
         if "env" not in whole:
@@ -196,7 +196,7 @@ class Family:
         return [item for item in _expanded(self._parts) if isinstance(item, str)]
 
     @cached_property
-    def pool(self) -> "Sources | None":
+    def pool(self) -> Sources | None:
         """Every source that a run can draw."""
         if not self._parts:
             return None
@@ -223,7 +223,7 @@ class Family:
     def _solved(self) -> dict[str, Task]:
         return {source.name: recorded(source.task) for source in self.pool or ()}
 
-    def draw_sources(self, seed: Seed, target: Task) -> "Sources | None":
+    def draw_sources(self, seed: Seed, target: Task) -> Sources | None:
         """Draw a run's sources."""
         if self.pool is None or self.sources_per_run is None:
             return self.pool
@@ -310,7 +310,7 @@ def _kind(item: Any) -> str:
     return {".zip": "archive", ".onnx": "onnx"}.get(Path(item).suffix.lower(), "file")
 
 
-def _functions_in(sources: Iterable["Source"]) -> dict[str, Any]:
+def _functions_in(sources: Iterable[Source]) -> dict[str, Any]:
     from pyro_vt.core.source import Function
 
     return {x.policy.name: x.policy.code for x in sources if isinstance(x.policy, Function)}
@@ -328,7 +328,7 @@ def named_functions(parts: Sequence[Any]) -> dict[str, Any]:
     return functions
 
 
-def load_sources(parts: Sequence[Any], spaces: Spaces | None = None) -> "Sources":
+def load_sources(parts: Sequence[Any], spaces: Spaces | None = None) -> Sources:
     """Join sources of every kind that `Family` takes, in their order.
 
     A function that one of our files asks for is given to that file, and is no further source.

@@ -66,7 +66,7 @@ class Folder:
         saved: The chunks that are done, apart from any failed runs.
     """
 
-    def __init__(self, path: Path, experiment: "Experiment") -> None:
+    def __init__(self, path: Path, experiment: Experiment) -> None:
         self.path, self.experiment = path, experiment
         if (path / CONFIG_FILE).exists():
             if differing := _differences(*_comparable(stored_config(path), experiment)):
@@ -99,7 +99,7 @@ class Folder:
                 start = chunk.runs.stop
         return {chunk: runs for chunk, runs in remaining.items() if runs}
 
-    def require_same_work(self, experiment: "Experiment") -> None:
+    def require_same_work(self, experiment: Experiment) -> None:
         """Raise if a chunk, saved or in progress, was made on other tasks or with other sources."""
         family = experiment.family
         for state in self._begun.values():
@@ -204,7 +204,7 @@ def _digest_in_1(sources: Any) -> str:
     return digest.hexdigest()
 
 
-def _comparable(stored: Mapping[str, Any], experiment: "Experiment") -> list[dict[str, Any]]:
+def _comparable(stored: Mapping[str, Any], experiment: Experiment) -> list[dict[str, Any]]:
     """Reduce a stored configuration and an experiment's to what the runs that are done depend on.
 
     Sources are known by their contents, so their files may move. The methods' order names the chunks.

@@ -229,7 +229,7 @@ class _Runs:
                 self._save()
             try:
                 self.signals.deliver()
-            except (KeyboardInterrupt, SystemExit):
+            except KeyboardInterrupt, SystemExit:
                 self._save()
                 raise
         return going

@@ -72,7 +72,7 @@ class Results:
     folder: Path | None
 
     @classmethod
-    def load(cls, folder: PathLike) -> "Results":
+    def load(cls, folder: PathLike) -> Results:
         """Read the folder that an experiment wrote, warning if it is not complete. No code is run."""
         folder = Path(folder)
         config = stored_config(folder)
@@ -109,7 +109,7 @@ class Results:
         )
         return self.config.get("measure") or ("reward_per_step" if endless else "discounted_return")
 
-    def with_measure(self, measure: Measure) -> "Results":
+    def with_measure(self, measure: Measure) -> Results:
         """Return the same results with another `measure`, such as the undiscounted ``"return"``."""
         require_known(measure, get_args(Measure), "measure")
         return replace(self, config={**self.config, "measure": measure})
@@ -250,7 +250,7 @@ class Results:
             {**columns, "seconds_per_run": seconds}, index=pd.Index(self.methods, name="method")
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the learning curves with their 95% intervals."""
         from pyro_vt.core.display import learning_curves
 

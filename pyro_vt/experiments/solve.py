@@ -54,7 +54,7 @@ class Training:
     tasks: Mapping[str, Task]
 
     @classmethod
-    def of(cls, family: Family, overrides: Mapping[str, Any] | None = None) -> "Training":
+    def of(cls, family: Family, overrides: Mapping[str, Any] | None = None) -> Training:
         """Check the table, with `overrides` laid over it."""
         given = {**family.training, **(overrides or {})}
         method = Method.named(given.get("method", "ddqn"), METHODS)

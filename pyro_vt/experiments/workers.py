@@ -15,13 +15,10 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from pyro_vt.core import display
 from pyro_vt.core.settings import import_extra
-
-Result = TypeVar("Result")
-Job = TypeVar("Job")
 
 ATTEMPTS = 3
 """A job is given up after this many local workers have died on it."""
@@ -44,12 +41,12 @@ def check_workers(workers: int | None, scheduler: str | None) -> None:
         _client(scheduler).close()
 
 
-def in_parallel(
+def in_parallel[Result](
     work: Callable[..., Result],
     jobs: Sequence[tuple[Any, ...]],
     workers: int | None,
     scheduler: str | None = None,
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Yield ``work(*job)`` for each job as it finishes, each computed on one thread.
 
     When a worker dies, its job goes to another, and no other job is disturbed. Closing the generator
@@ -70,7 +67,7 @@ def in_parallel(
     return _on_processes(calls, count) if count > 1 else (call() for call in calls)
 
 
-def _on_one_thread(work: Callable[..., Result], job: tuple[Any, ...]) -> Result:
+def _on_one_thread[Result](work: Callable[..., Result], job: tuple[Any, ...]) -> Result:
     """Run a job so that its arithmetic, and so its result, does not depend on the machine's cores."""
     from pyro_vt.core.runtime import one_thread
 
@@ -82,7 +79,7 @@ def _client(scheduler: str) -> Any:
     return import_extra("distributed", "dask").Client(scheduler, set_as_default=False)
 
 
-def _on_cluster(calls: Sequence[Callable[[], Result]], scheduler: str) -> Generator[Result, None, None]:
+def _on_cluster[Result](calls: Sequence[Callable[[], Result]], scheduler: str) -> Generator[Result]:
     distributed = import_extra("distributed", "dask")
 
     def load_and_call(pickled: bytes) -> Any:
@@ -109,7 +106,7 @@ def _on_cluster(calls: Sequence[Callable[[], Result]], scheduler: str) -> Genera
             yield result
 
 
-def _on_processes(calls: Sequence[Callable[[], Result]], count: int) -> Generator[Result, None, None]:
+def _on_processes[Result](calls: Sequence[Callable[[], Result]], count: int) -> Generator[Result]:
     """Give each worker a pool of its own, because a death ends every job of a pool."""
     from joblib.externals import loky
 
@@ -195,7 +192,7 @@ def counter(title: str, shown: bool = True) -> Iterator[Callable[[int, int], Non
 
 
 @contextmanager
-def progress_bar(
+def progress_bar[Job](
     title: str, runs: Mapping[Job, int], steps: int, shown: bool
 ) -> Iterator[dict[Job, Reporter]]:
     """Yield a reporter for each job, given how many `runs` of `steps` steps each holds."""

@@ -314,7 +314,7 @@ class HierarchicalAgent(BaseAgent):
     def __init__(
         self,
         env: gym.Env[Any, Any] | Spaces,
-        sources: "Sequence[HierarchicalAgent | str | os.PathLike[str]] | TablePrior | None" = None,
+        sources: Sequence[HierarchicalAgent | str | os.PathLike[str]] | TablePrior | None = None,
         *,
         method: str = "har",
         seed: int | None = None,
@@ -359,7 +359,7 @@ class HierarchicalAgent(BaseAgent):
             time += step.duration.item()
         return reward / time
 
-    def trace(self, env: gym.Env[Any, Any], steps: int = 200) -> "pd.DataFrame":
+    def trace(self, env: gym.Env[Any, Any], steps: int = 200) -> pd.DataFrame:
         """Follow the greedy policy on another environment, with a row for each step.
 
         The columns are ``time``, ``duration``, ``reward``, the call ``stack`` below the root, which ends in
@@ -382,7 +382,7 @@ class HierarchicalAgent(BaseAgent):
         frame.insert(0, "time", frame.duration.cumsum() - frame.duration)
         return frame
 
-    def tables(self) -> "pd.DataFrame":
+    def tables(self) -> pd.DataFrame:
         """List every table entry: ``part, caller, child, key, mean, std, updates``.
 
         The key holds the table's variables in the graph's order. Only sources give an entry a deviation, and
@@ -398,13 +398,13 @@ class HierarchicalAgent(BaseAgent):
         with self._asking():
             return self._belief().trust()
 
-    def diagnose(self) -> "Diagnosis":
+    def diagnose(self) -> Diagnosis:
         """Say in plain words how far the tables have moved from the prior, and whether it suits this task."""
         with self._asking():
             return self._belief().diagnose()
 
-    def to_arviz(self, entries: "pd.DataFrame | None" = None, *, draws: int = 1_000) -> Any:
-        """Return draws of table entries from the posterior and the prior, in ArviZ's own container.
+    def to_arviz(self, entries: pd.DataFrame | None = None, *, draws: int = 1_000) -> Any:
+        """Return draws of table entries from the posterior and the prior, in an `xarray.DataTree`.
 
         Args:
             entries: Rows of `tables`. By default the 100 with the widest prior, those updated here first.
@@ -413,7 +413,7 @@ class HierarchicalAgent(BaseAgent):
         with self._asking():
             return self._belief().to_arviz(self, entries, whole(draws, "draws"))
 
-    def _belief(self) -> "TableBelief":
+    def _belief(self) -> TableBelief:
         from pyro_vt.hierarchy.belief import TableBelief
 
         if self.sources is None:

@@ -176,7 +176,7 @@ class TaskGraph:
         ]
         return f"TaskGraph {zlib.crc32(json.dumps([self.variables, outline]).encode()):08x}"
 
-    def draw(self, ax: "Axes | None" = None) -> "Axes":
+    def draw(self, ax: Axes | None = None) -> Axes:
         """Draw the graph, root at the top, on new Matplotlib axes unless some are given."""
         from pyro_vt.hierarchy.plots import draw_graph
 

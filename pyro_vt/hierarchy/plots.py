@@ -40,7 +40,7 @@ def draw_graph(children: Mapping[str, Sequence[str]], ax: Axes | None = None) ->
     return ax
 
 
-def draw_trace(trace: "pd.DataFrame", ax: Axes | None = None) -> Axes:
+def draw_trace(trace: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Draw `HierarchicalAgent.trace`: a bar while each name is on the stack, coloured by depth."""
     spans: dict[str, list[tuple[float, float]]] = {}
     depths: dict[str, int] = {}

@@ -110,7 +110,7 @@ class Tables:
         self.total += value - self.values[entry]
         self.values[entry] = value
 
-    def frame(self) -> "pd.DataFrame":
+    def frame(self) -> pd.DataFrame:
         """List the entries; see `HierarchicalAgent.tables`."""
         import pandas as pd
 
@@ -171,7 +171,7 @@ class Node:
     can_end: bool
     key: Callable[[State], Key]
     scope: Callable[[State], Key]
-    children: dict[str, tuple["Node", Callable[[State], Key]]] = field(default_factory=dict)
+    children: dict[str, tuple[Node, Callable[[State], Key]]] = field(default_factory=dict)
 
 
 Options = dict[Node, tuple[int, int, int]]

@@ -56,7 +56,7 @@ class Transitions:
         actions: Sequence[Any] | None = None,
         max_gap: Any = None,
         time_format: str | None = None,
-    ) -> "Transitions":
+    ) -> Transitions:
         """Read a table whose every row has an observation, the action taken there, and what that paid.
 
         A column with a usual name, such as ``rewards``, ``terminals`` or ``episode_id``, need not be given.
@@ -132,7 +132,7 @@ class Transitions:
     @classmethod
     def from_file(
         cls, path: PathLike, *, decimal: str | None = None, encoding: str = "utf-8-sig", **options: Any
-    ) -> "Transitions":
+    ) -> Transitions:
         """Read a CSV or Parquet file. Errors count a CSV file's rows as a spreadsheet does.
 
         A CSV file may be separated by commas, semicolons, tabs or bars, and may have decimal commas and
@@ -150,7 +150,7 @@ class Transitions:
             raise ValueError(f"{path}: {error}") from None
 
     @classmethod
-    def from_minari(cls, dataset: Any) -> "Transitions":
+    def from_minari(cls, dataset: Any) -> Transitions:
         """Read a Minari dataset, or the one with this id on the local disk. It needs the ``minari`` extra."""
         if isinstance(dataset, str):
             dataset = import_extra("minari", "minari").load_dataset(dataset)

@@ -14,6 +14,7 @@ import struct
 import warnings
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ _REMEDY = (
     "Give Sources.from_sb3 the VecNormalize that it was trained with, or that one's file, as normalisation=; "
     "or False if there was none. Save that set to use it from a command"
 )
+_STORED = {"FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2", "LongStorage": "<i8"}
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, MemoryError, *INCONSISTENT)
 
 
@@ -62,7 +64,7 @@ class Pickled:
     _arguments: tuple[Any, ...]
     _state: Any
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "Pickled":
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Pickled:
         self = super().__new__(cls)
         self._arguments, self._state = arguments, None
         return self
@@ -72,7 +74,7 @@ class Pickled:
         if isinstance(state, dict):  # NumPy would follow a raw pointer in an __array_interface__.
             vars(self).update({key: x for key, x in state.items() if not key.startswith("__")})
 
-    def __call__(self, *arguments: Any) -> "Pickled":
+    def __call__(self, *arguments: Any) -> Pickled:
         return Pickled(*arguments)
 
     __setitem__ = extend = __call__
@@ -94,7 +96,10 @@ class Pickled:
 
 class _DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
-        return dict if name == "OrderedDict" else type(name, (Pickled,), {"__module__": module})
+        return OrderedDict if name == "OrderedDict" else type(name, (Pickled,), {"__module__": module})
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
 
 
 def unpickled(content: bytes) -> Any:
@@ -103,6 +108,25 @@ def unpickled(content: bytes) -> Any:
         return _DataUnpickler(io.BytesIO(content)).load()
     except (pickle.UnpicklingError, ValueError, *_DAMAGE) as error:
         raise ValueError(f"its pickle is truncated or damaged ({error})") from None
+
+
+def _tensors_before_zip(content: bytes) -> dict[str, Tensor]:
+    """Read what Torch saved before 1.6, which it now loads only by running the pickles.
+
+    That is three pickles of header, the dictionary, a list of its storages, and each one's length and bytes.
+    """
+    stream, kinds, views, storages = io.BytesIO(content), {}, {}, {}
+    *_, described, order = (_DataUnpickler(stream).load() for _ in range(5))
+    for name, tensor in dict(described).items():
+        if type(tensor).__name__ != "_rebuild_tensor_v2":
+            raise pickle.UnpicklingError
+        (_, kind, key, *_), *view = tensor._arguments[:4]
+        kinds[key], views[name] = np.dtype(_STORED[kind.__name__]), (key, *view)
+    for key in order:
+        (count,) = struct.unpack("<Q", stream.read(8))
+        numbers = np.frombuffer(stream.read(min(count * kinds[key].itemsize, len(content))), kinds[key])
+        storages[key] = torch.tensor(numbers)
+    return {name: storages[key].as_strided(size, step, at) for name, (key, at, size, step) in views.items()}
 
 
 def _dtype(kind: Pickled | str) -> np.dtype[Any]:
@@ -152,12 +176,14 @@ class Archive:
         return _space(attributes, attributes[":type:"])
 
     def weights(self) -> dict[str, Tensor]:
-        """Read the policy's arrays, with Torch's loader that admits only tensors and numbers."""
+        """Read the policy's arrays, admitting only tensors and numbers."""
         content = self._read("policy.pth")
         try:
-            if content.startswith(b"PK"):  # Before Torch 1.6 it was not a zip archive, nor compressed.
+            if content.startswith(b"PK"):
                 _require_small("policy.pth", zipfile.ZipFile(io.BytesIO(content)).infolist())
-            weights = dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+                weights = dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+            else:
+                weights = _tensors_before_zip(content)
         except pickle.UnpicklingError:
             raise ValueError(
                 "its policy.pth holds objects other than tensors, which are never loaded"
@@ -253,7 +279,7 @@ class Statistics:
     stacked: bool = False
 
     @classmethod
-    def of(cls, given: Any) -> "Statistics":
+    def of(cls, given: Any) -> Statistics:
         """Read a ``VecNormalize``, its file, or a mapping of its numbers."""
         if isinstance(given, str | os.PathLike):
             return cls._of_file(Path(given).expanduser())
@@ -281,7 +307,7 @@ class Statistics:
         return cls(mean, var, np.asarray(given.clip_obs).item(), np.asarray(given.epsilon).item(), return_var)
 
     @classmethod
-    def _of_file(cls, path: Path) -> "Statistics":
+    def _of_file(cls, path: Path) -> Statistics:
         if path.stat().st_size > LARGEST_MEMBER:
             raise ValueError(f"the statistics {path} are past the limit of {LARGEST_MEMBER:,} bytes")
         try:

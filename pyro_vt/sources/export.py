@@ -54,8 +54,6 @@ def export(source: Source, spaces: Spaces, path: PathLike | None, *, policy: boo
     weights = nn.Parameter(network.weights.clone(), requires_grad=not acts)
     kind = _Masked if (masked := masked and acts) else _Structured
     module = fx.symbolic_trace(kind(graph, weights, layout, _Actions(spaces) if acts else nn.Identity()))
-    next(iter(module.graph.nodes)).type = _annotation(layout)
-    module.recompile()
     module.eval()
     if path is not None:
         allowed = {"allowed": torch.ones(len(inputs), spaces.actions, dtype=torch.bool)} if masked else {}
@@ -73,28 +71,11 @@ def _recorded(network: Network, inputs: Tensor) -> fx.GraphModule:
 
     graph = make_fx(outputs, tracing_mode="symbolic", _allow_non_fake_inputs=True)(network.weights, inputs)
     graph.graph.eliminate_dead_code()
-    for node in graph.graph.nodes:
-        if node.op == "call_function" and hasattr(node.target, "overloadpacket"):
-            _make_portable(node)
     graph.recompile()
     for rows in (slice(1), slice(None), [0, 1, 2] * 5):
         found, tolerance = graph(network.weights, inputs[rows]), 1e-4 * float(expected.abs().max())
         torch.testing.assert_close(found, expected[rows], rtol=1e-4, atol=tolerance)
     return graph
-
-
-def _make_portable(node: Any) -> None:
-    """Call an operator in a way that TorchScript compiles, and in which tracing leaves the batch size free.
-
-    Tracing follows a size through Tensor's methods and Torch's functions, but not through ``torch.ops``.
-    """
-    name, node.target = node.target.overloadpacket.__name__, node.target.overloadpacket
-    sized = any(isinstance(x.meta.get("val"), torch.SymInt) for x in (node, *node.all_input_nodes))
-    name = "reshape" if name in ("view", "_unsafe_view") else name.removeprefix("sym_")
-    if (sized or name == "reshape") and hasattr(Tensor, name):
-        node.op, node.target = "call_method", name
-    elif sized and hasattr(torch, name):
-        node.target = getattr(torch, name)
 
 
 class _Structured(nn.Module):
@@ -143,14 +124,6 @@ class _Actions(nn.Module):
         else:
             actions = torch.stack([outputs[:, part].argmax(-1) for part in self.codec.parts], -1) + self.low
         return actions.to(self.dtype).reshape([-1, *self.shape])
-
-
-def _annotation(layout: Layout) -> Any:
-    """Give the type of an observation, which TorchScript needs."""
-    parts = tuple(map(_annotation, layout.parts))
-    if layout.keys:
-        return dict[str, parts[0] if len(set(parts)) == 1 else Any]  # type: ignore[misc]
-    return tuple[parts] if parts else Tensor  # type: ignore[valid-type]
 
 
 def _write_onnx(module: nn.Module, example: dict[str, Any], spaces: Spaces, path: PathLike) -> None:

@@ -141,7 +141,9 @@ def layout_of(space: gym.Space[Any], declared: Any = None) -> Layout:
     if (order := arrangement(space, declared)) is not None and order.shape != space.shape:
         return Layout(order.shape, order=tuple(order.ravel().tolist()))
     low, high, categorical = entries(space)
-    categories = tuple(map(range, low[categorical].astype(int), high[categorical].astype(int) + 1))
+    categories = tuple(
+        map(range, low[categorical].astype(int), high[categorical].astype(int) + 1, strict=True)
+    )
     return Layout(tuple(map(int, space.shape or ())), categories)
 
 

@@ -60,7 +60,7 @@ class _Input:
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, node: Any) -> "_Input":
+    def of(cls, node: Any) -> _Input:
         kind = node.type.removeprefix("tensor(").removesuffix(")")
         shape = tuple(size if isinstance(size, int) else -1 for size in node.shape)
         return cls(node.name, "float32" if kind == "float" else kind, shape)

@@ -72,7 +72,7 @@ class Sources:
         self.spaces, self.gamma, self.family = spaces, gamma, family
 
     @classmethod
-    def builtin(cls, name: str) -> "Sources":
+    def builtin(cls, name: str) -> Sources:
         """Load a set that ships with the package, such as ``"rooms"``."""
         require_known(name, [path.stem for path in families.FOLDER.glob("*.safetensors")], "source set")
         return cls.load(families.FOLDER / f"{name}.safetensors")
@@ -80,7 +80,7 @@ class Sources:
     @classmethod
     def train(
         cls, envs: gym.Env[Any, Any] | Iterable[gym.Env[Any, Any]], steps: int, **options: Any
-    ) -> "Sources":
+    ) -> Sources:
         """Solve each environment here; see `pyro_vt.sources.training.train` for the options."""
         return cls._gathered(*train(envs, steps, **options))
 
@@ -90,13 +90,13 @@ class Sources:
         paths: PathLike | Iterable[PathLike],
         env: gym.Env[Any, Any] | Spaces | None = None,
         **options: Any,
-    ) -> "Sources":
+    ) -> Sources:
         """Read Stable-Baselines3 archives; see `pyro_vt.sources.sb3.from_sb3` for the options."""
         with torch_defaults():
             return cls._gathered(*from_sb3(paths, env, **options))
 
     @classmethod
-    def from_modules(cls, modules: Modules, env: gym.Env[Any, Any] | Spaces, **options: Any) -> "Sources":
+    def from_modules(cls, modules: Modules, env: gym.Env[Any, Any] | Spaces, **options: Any) -> Sources:
         """Copy Torch modules; see `pyro_vt.sources.modules.from_modules` for the options."""
         with torch_defaults():
             return cls._gathered(*from_modules(modules, env, **options))
@@ -104,14 +104,14 @@ class Sources:
     @classmethod
     def from_onnx(
         cls, paths: PathLike | Iterable[PathLike], env: gym.Env[Any, Any] | Spaces, **options: Any
-    ) -> "Sources":
+    ) -> Sources:
         """Read ONNX policies; see `pyro_vt.sources.onnx.from_onnx` for the options."""
         return cls._gathered(*from_onnx(paths, env, **options))
 
     @classmethod
     def from_policies(
         cls, policies: Policies, env: gym.Env[Any, Any] | Spaces, *, batched: bool = False
-    ) -> "Sources":
+    ) -> Sources:
         """Take functions that map one observation to one action, such as hand-written controllers.
 
         An object with a method ``reset()``, such as a PID, is a controller with a memory. An agent resets
@@ -137,7 +137,7 @@ class Sources:
         return cls([Source(function.name, policy=function) for function in functions], spaces)
 
     @classmethod
-    def from_agents(cls, agents: Iterable[Learned], *, names: Sequence[str] | None = None) -> "Sources":
+    def from_agents(cls, agents: Iterable[Learned], *, names: Sequence[str] | None = None) -> Sources:
         """Copy the policies that agents have deployed so far."""
         agents = list(agents)
         names = chosen_names(names, [f"{agent.method} agent" for agent in agents])
@@ -148,7 +148,7 @@ class Sources:
         return cls.joined(sets)
 
     @classmethod
-    def joined(cls, sets: Sequence["Sources"]) -> "Sources":
+    def joined(cls, sets: Sequence[Sources]) -> Sources:
         """Put sets together, keeping the discount and the family where they agree on them."""
         for one in sets[1:]:
             sets[0].spaces.require_match(one.spaces, f"source {one.names[0]!r}")
@@ -157,7 +157,7 @@ class Sources:
         return cls._gathered(members, sets[0].spaces, homes.pop() if len(homes) == 1 else None)
 
     @classmethod
-    def _gathered(cls, members: Sequence[Source], spaces: Spaces, family: str | None = None) -> "Sources":
+    def _gathered(cls, members: Sequence[Source], spaces: Spaces, family: str | None = None) -> Sources:
         """Make a set of sources that each know their own discount, if anything does."""
         gammas = {member.gamma for member in members} - {None}
         if len(gammas) > 1:
@@ -218,13 +218,13 @@ class Sources:
         """Return each member's value of following its own policy, shape ``(sources, ...)``."""
         return self._of_each(obs, lambda source, rows: source.state_values(rows, self.spaces))
 
-    def sample(self, count: int, seed: int | np.random.Generator | None = None) -> "Sources":
+    def sample(self, count: int, seed: int | np.random.Generator | None = None) -> Sources:
         """Draw `count` members without replacement."""
         if not 1 <= count <= len(self):
             raise ValueError(f"Cannot draw {count} sources from a set of {len(self)}.")
         return self[np.random.default_rng(seed).choice(len(self), count, replace=False).tolist()]
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """List the members with their sizes and, where known, their scores and tasks."""
         import pandas as pd
 
@@ -252,8 +252,8 @@ class Sources:
     @overload
     def __getitem__(self, key: int | str) -> Source: ...  # type: ignore[overload-overlap]
     @overload
-    def __getitem__(self, key: slice | Sequence[int | str]) -> "Sources": ...
-    def __getitem__(self, key: Any) -> "Source | Sources":
+    def __getitem__(self, key: slice | Sequence[int | str]) -> Sources: ...
+    def __getitem__(self, key: Any) -> Source | Sources:
         if isinstance(key, str):
             require_known(key, self._members, "source")
             return self._members[key]
@@ -263,7 +263,7 @@ class Sources:
             key = np.arange(len(self))[key]
         return Sources([self[one] for one in key], self.spaces, self.gamma, self.family)
 
-    def __add__(self, other: "Sources | Learned") -> "Sources":
+    def __add__(self, other: Sources | Learned) -> Sources:
         if isinstance(other, Sources):
             return self.joined([self, other])
         return self + self.from_agents([other]) if hasattr(other, "as_source") else NotImplemented
@@ -280,7 +280,7 @@ class Sources:
         save_state(path, "sources", self.state_dict(), None if overwrite else objection)
 
     @classmethod
-    def load(cls, path: PathLike, *, modules: Modules = (), policies: Policies | None = None) -> "Sources":
+    def load(cls, path: PathLike, *, modules: Modules = (), policies: Policies | None = None) -> Sources:
         """Read a set from `save`. Code is never stored, so yours is needed again.
 
         Args:
@@ -308,7 +308,7 @@ class Sources:
     @classmethod
     def from_state(
         cls, state: Mapping[str, Any], modules: Modules = (), policies: Policies | None = None
-    ) -> "Sources":
+    ) -> Sources:
         """Rebuild a set from `state_dict`."""
         spaces, functions, members = Spaces.from_state(state["spaces"]), _by_name(policies or {}), []
         with torch_defaults():

@@ -28,7 +28,7 @@ def test_named_weights_give_the_q_values_beside_them(cartpole):
 
     data = cartpole.to_arviz(obs, draws=5)
 
-    assert isinstance(data, az.InferenceData if az.__version__.startswith("0.") else xr.DataTree)
+    assert isinstance(data, xr.DataTree)
     for group in (data.posterior, data.prior):
         inputs = xr.DataArray(features, dims=("state", "feature"))
         hidden = np.maximum(xr.dot(group["layer0_weight"], inputs, dim="feature") + group["layer0_bias"], 0)
@@ -99,10 +99,9 @@ def test_loo_is_the_exact_one_and_compare_prefers_the_true_noise(problem):
     data = {str(lam): agent.to_arviz() for lam, agent in agents.items()}
 
     loo = az.loo(data["0.02"], var_name="td")
-    assert (loo.elpd_loo if az.__version__.startswith("0.") else loo.elpd) == pytest.approx(exact, abs=1)
+    assert loo.elpd == pytest.approx(exact, abs=1)
     assert az.compare(data, var_name="td").index[0] == "0.02"
-    if az.__version__.startswith("0."):
-        assert len(az.plot_ppc(data["0.02"], var_names=["td"], num_pp_samples=3).lines) > 3
+    assert "predictive_dist" in az.plot_ppc_dist(data["0.02"], var_names=["td"], num_samples=3).viz
 
 
 def test_a_factor_of_ones_own_is_never_scored_as_the_gaussian(problem, caplog):

@@ -110,6 +110,11 @@ KEYED = gs.Dict(level=gs.Box(0, 9, (2, 2)), mode=gs.Discrete(3, start=1))
 quietly = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
+def program(module, *example):
+    shapes = tree_map(lambda _: {0: torch.export.Dim.DYNAMIC}, example)
+    return torch.export.export(module, example, dynamic_shapes=shapes).module()
+
+
 def following(observations, actions, squash=False):
     """An agent whose one source is a random policy network."""
     spaces = vt.Spaces(observations, actions)
@@ -139,30 +144,27 @@ def batch_of(space, count):
         (VECTOR, gs.Box(-0.1, 0.1, (), float), False),
     ],
 )
-def test_an_exported_policy_gives_the_agents_actions_also_traced_and_scripted(observations, actions, squash):
-    agent, one = (
-        following(observations, actions, squash),
-        tree_map(torch.as_tensor, batch_of(observations, 1)),
-    )
+def test_an_exported_policy_gives_the_agents_actions_also_as_a_program(observations, actions, squash):
+    agent = following(observations, actions, squash)
+    few = tree_map(torch.as_tensor, batch_of(observations, 2))
     obs = batch_of(observations, 30)
     expected = torch.as_tensor(agent.predict(obs))
 
     module = agent.export(policy=True)
 
-    for form in (module, agent.export(), torch.jit.trace(module, (one,)), torch.jit.script(module)):
+    for form in (module, agent.export(), program(module, few)):
         torch.testing.assert_close(form(tree_map(torch.as_tensor, obs)), expected)
-    assert module(tree_map(lambda x: x[0], one)).numpy() in actions
+    assert module(tree_map(lambda x: x[0], few)).numpy() in actions
 
 
 @quietly
 @pytest.mark.parametrize("method", ["fvt", "gpi", "1-mgvt"])
-def test_values_traced_on_one_row_serve_any_batch(method):
+def test_a_program_of_the_values_serves_any_batch(method):
     agent, obs = rooms_agent(method, own=method != "1-mgvt"), 10 * torch.rand(3, 2)
     values, policy = agent.export(), agent.export(policy=True)
 
     for module in (values, policy):
-        torch.testing.assert_close(torch.jit.trace(module, obs[:1])(obs), module(obs))
-        torch.testing.assert_close(torch.jit.script(module)(obs), module(obs))
+        torch.testing.assert_close(program(module, obs[:2])(obs), module(obs))
     assert policy(obs).tolist() == values(obs).argmax(-1).tolist() == agent.predict(obs.numpy()).tolist()
 
 
@@ -199,7 +201,7 @@ def test_an_agent_that_has_met_masks_exports_a_policy_that_obeys_them(tmp_path):
     expected, session = agent.predict(obs, allowed), onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert allowed[np.arange(12), expected].all()
     np.testing.assert_array_equal(session.run(["action"], {"obs": obs, "allowed": allowed})[0], expected)
-    for form in (module, torch.jit.script(module)):
+    for form in (module, program(module, torch.tensor(obs[:2]), torch.tensor(allowed[:2]))):
         np.testing.assert_array_equal(form(torch.tensor(obs), torch.tensor(allowed)), expected)
 
 

@@ -113,17 +113,6 @@ def test_draws_runs_and_gradients_match_the_module_itself():
     torch.testing.assert_close(weights.grad[2, 0], torch.cat([x.grad.flatten() for x in module.parameters()]))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_scripted_module_takes_other_weights_too():
-    module, obs = convolutional(), torch.rand(6, 2, 5, 5)
-    (source,) = vt.Sources.from_modules([torch.jit.script(module)], IMAGES)
-    weights = torch.randn(source.q.size)
-
-    nn.utils.vector_to_parameters(weights, module.parameters())
-
-    torch.testing.assert_close(source.q(weights, obs.flatten(1)), module.eval()(obs))
-
-
 def test_categories_and_dictionaries_arrive_in_the_form_that_a_module_takes():
     cells = vt.Spaces(gs.Discrete(4, start=1), gs.Discrete(2))
     table, linear = nn.Embedding(5, 2), nn.Linear(4, 2, bias=False)

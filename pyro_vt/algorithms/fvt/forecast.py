@@ -70,7 +70,7 @@ class Estimate(NamedTuple):
         belief = max(self.returns.mean(1).var() - luck / rows, 0)
         return float(np.sqrt(belief + luck / self.starts + luck / (draws * rows) + self.error**2))
 
-    def p_better(self, other: "Estimate") -> float:
+    def p_better(self, other: Estimate) -> float:
         """Give the probability that it earns more than another."""
         if self.returns.shape != other.returns.shape:
             return float(ndtr((self.mean - other.mean) / (np.hypot(self.std, other.std) + 1e-300)))
@@ -91,7 +91,7 @@ class Totals(NamedTuple):
     steps: Array
     untried: Array
 
-    def whole(self) -> "Totals":
+    def whole(self) -> Totals:
         """Add up the pieces."""
         return Totals._make(x.sum(0) for x in self)
 

@@ -240,7 +240,8 @@ class FVTLearner(QLearner):
     def _look(self, obs: Array, allowed: Array | None) -> Seen:
         """Ask the sources about one state of each run. The last answer is kept, being needed thrice."""
         seen, limits = self._seen, None if allowed is None else allowed[:, None]
-        if seen is None or not all(map(np.array_equal, (seen.obs, seen.advice.allowed), (obs, limits))):  # type: ignore[arg-type]
+        same = seen and np.array_equal(seen.obs, obs) and np.array_equal(seen.advice.allowed, limits)  # type: ignore[arg-type]
+        if seen is None or not same:
             advice = self.belief.ask(obs[:, None], limits)
             seen = self._seen = Seen(
                 obs, advice, *self.belief.basis.inputs(obs[:, None], advice, self._unbeaten)
@@ -383,7 +384,7 @@ class FVTLearner(QLearner):
             if self.budgets:
                 self.budgets[run].guess = SPREAD * context.scale
             allowance = self.budgets[run].allowance if self.budgets else HUGE
-            if selector.advance(ending, context, allowance, draw=draw and fresh):
+            if selector.advance(ending, context, allowance, draw=draw and bool(fresh)):
                 self.deployment.renew(run)
             self.trials.measure_by(run, context.weights, context.offset, context.scale)
             challenged += [run] * bool(

@@ -115,7 +115,7 @@ class LoggedController:
         self.positions = np.array([_identified(shares, self._enough) for shares in agreed / rows])
         for run in np.flatnonzero(self.positions >= 0).tolist():
             selector, context = self.selectors[run], contexts[run]
-            policy = self._behind_log.get(run, selector.single(self.positions[run], context))
+            policy = self._behind_log.get(run, selector.single(int(self.positions[run]), context))
             for trial in ended[run][-LOG_TRIALS:]:
                 selector.record.add(policy, trial, context, selector.deployed)
             # Stray actions would make the baseline seem to earn less than it does.

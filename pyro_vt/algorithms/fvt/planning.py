@@ -51,27 +51,27 @@ class Plans(NamedTuple):
     offset: Array
 
     @classmethod
-    def plain(cls, spaces: Spaces, source: int = 0, steps: int = 0) -> "Plans":
+    def plain(cls, spaces: Spaces, source: int = 0, steps: int = 0) -> Plans:
         """Follow one source as it is, with room for windows over so many `steps`."""
         entries = spaces.action_codec.example.size
         gain, follows = np.ones((1, entries)), np.ones((1, steps, entries))
         return cls(np.array([source]), gain, 0 * gain, follows, 0 * follows)
 
-    def take(self, rows: Any) -> "Plans":
+    def take(self, rows: Any) -> Plans:
         """Select some."""
         return Plans._make(field[rows] for field in self)
 
-    def joined(self, *others: "Plans") -> "Plans":
+    def joined(self, *others: Plans) -> Plans:
         """Append others."""
         return Plans._make(map(np.concatenate, zip(self, *others, strict=True)))
 
-    def later(self) -> "Plans":
+    def later(self) -> Plans:
         """Move on by one step."""
         follows, offset = np.ones_like(self.follows), np.zeros_like(self.offset)
         follows[:, :-1], offset[:, :-1] = self.follows[:, 1:], self.offset[:, 1:]
         return self._replace(follows=follows, offset=offset)
 
-    def lasting(self) -> "Plans":
+    def lasting(self) -> Plans:
         """Drop the windows."""
         return self._replace(follows=np.ones_like(self.follows), offset=np.zeros_like(self.offset))
 
@@ -109,7 +109,7 @@ class Plans(NamedTuple):
         start: Array,
         reach: int,
         leeway: Array | None = None,
-    ) -> "Plans":
+    ) -> Plans:
         """Change each at random, in some of its entries.
 
         Args:
@@ -295,7 +295,7 @@ class PlannedPolicy:
     @classmethod
     def from_state(
         cls, state: State, source: Source, spaces: Spaces, reward: Reward | None, sources: Sequence[Source]
-    ) -> "PlannedPolicy":
+    ) -> PlannedPolicy:
         """Rebuild it from `state_dict`."""
         simulator = Simulator.from_state(state["simulator"], spaces, reward)
         planner = Planner(simulator, Reference(sources, *state["reference"]), *state["numbers"])

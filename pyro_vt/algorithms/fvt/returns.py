@@ -39,18 +39,18 @@ class Policies(NamedTuple):
     frozen: Array
     step: Array
 
-    def take(self, rows: Any) -> "Policies":
+    def take(self, rows: Any) -> Policies:
         """Select some."""
         return Policies._make(field[rows] for field in self)
 
-    def unaided(self) -> "Policies":
+    def unaided(self) -> Policies:
         """Put the blend that it improves on in each look-ahead's place."""
         looks = self.kind == LOOKING_AHEAD
         return self._replace(
             kind=np.where(looks, AS_IT_IS, self.kind), trained=np.where(looks, 1, self.trained)
         )
 
-    def joined(self, *others: "Policies") -> "Policies":
+    def joined(self, *others: Policies) -> Policies:
         """Append others."""
         return Policies._make(map(np.concatenate, zip(self, *others, strict=True)))
 

@@ -93,11 +93,11 @@ class Simulator:
         """How many it holds."""
         return len(self.change.linear)
 
-    def take(self, draws: Any) -> "Simulator":
+    def take(self, draws: Any) -> Simulator:
         """Select some draws."""
         return replace(self, change=self.change.take(draws), payoff=self.payoff.take(draws))
 
-    def some(self, rng: np.random.Generator, count: int) -> "Simulator":
+    def some(self, rng: np.random.Generator, count: int) -> Simulator:
         """Select so many draws at random, in their pairs."""
         first = 2 * rng.permutation(self.draws // 2)[: count // 2] + 1
         return self.take(np.append(first, first + 1))
@@ -108,7 +108,7 @@ class Simulator:
         return {name: list(x) if isinstance(x, Functions) else x for name, x in own.items()}
 
     @classmethod
-    def from_state(cls, state: State, spaces: Spaces, reward: Reward | None) -> "Simulator":
+    def from_state(cls, state: State, spaces: Spaces, reward: Reward | None) -> Simulator:
         """Rebuild it from `state_dict`."""
         own: State = {name: Functions(*x) if isinstance(x, list) else x for name, x in state.items()}
         return cls(spaces, reward, **own)
@@ -186,8 +186,8 @@ def known_rewards(reward: Reward, spaces: Spaces, action: Array, obs: Array, nex
     codec = spaces.action_codec
     before, after = (spaces.unpack_each(x.reshape(-1, spaces.size)) for x in (obs, next_obs))
     actions = codec.unpack(action.reshape(-1, *codec.shape))
-    rewards = list(map(reward, before, actions if codec.shape else actions.tolist(), after))
+    rewards = list(map(reward, before, actions if codec.shape else actions.tolist(), after, strict=True))
     try:
         return np.array(rewards, float).reshape(obs.shape[:-1])
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"reward must return one number, got {rewards[0]!r:.80}.") from None

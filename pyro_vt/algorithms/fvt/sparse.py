@@ -43,11 +43,11 @@ class Functions(NamedTuple):
     phases: Array
     ripples: Array
 
-    def take(self, draws: Any) -> "Functions":
+    def take(self, draws: Any) -> Functions:
         """Select some draws."""
         return Functions(*self[:4], *(x[draws] for x in self[4:]))
 
-    def part(self, outputs: slice, inputs: int) -> "Functions":
+    def part(self, outputs: slice, inputs: int) -> Functions:
         """Select some outputs, which depend only on the first so many inputs."""
         rows = np.r_[: 1 + inputs, len(self.centre) + 1 : len(self.centre) + 1 + inputs]
         return Functions(

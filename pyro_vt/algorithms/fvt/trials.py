@@ -295,7 +295,7 @@ class Trials:
         ended, endings = over | halted | behind | stalled & ~learning | (self.length >= self.longest), {}
         for run in np.flatnonzero(ended).tolist():
             failed = bool(stalled[run] | behind[run] & ~over[run])
-            trial = self._finished(run, over[run], stalled[run], learning[run])
+            trial = self._finished(run, over[run], bool(stalled[run]), learning[run])
             # The end of an episode owes its success to what came before, but a failure is its own.
             inherited = over[run] and not (self.whole[run] or failed)
             counts = 2 * self.followed[run] > self.length[run] and self.share[run] > 0 and not inherited
@@ -303,7 +303,7 @@ class Trials:
             self.restart(run, with_episode=bool(over[run]))
         return endings
 
-    def alike(self) -> "Trials":
+    def alike(self) -> Trials:
         """Make trials that nothing stops early, with the same settings."""
         trials = copy.deepcopy(self)
         trials.scale[:] = 0
@@ -346,9 +346,10 @@ class Trials:
         left = (1 - 1 / self.horizon) ** length
         covered = share if self.per_time else 1 - left
         # Each end at which a trial cuts into an episode rests on the reference value.
-        weight = covered**2 / (covered + CUT * (left**2 * (not over) + (self.episodic[run] and not whole)))
+        cuts = left**2 * (not over) + (self.episodic[run] and not whole)
+        weight = float(covered**2 / (covered + CUT * cuts))
         if stalled:  # It is scored as an episode that earns nothing more.
-            change, share, weight = -self.origin[run], 1.0, weight if learning else 1.0
+            change, share, weight = -self.origin[run], np.float64(1), weight if learning else 1.0
         elif whole and over:
             weight = covered if self.per_time else 1.0
             self._keep_pace(run, self.path[run, : length - 1] - self.path[run, length - 1])

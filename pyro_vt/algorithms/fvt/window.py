@@ -84,7 +84,7 @@ class Window:
         left = np.flatnonzero(~lived | (lived.cumsum() > lived.sum() - kept))
         if len(left) == len(self):
             return None
-        self._rows = self._rows[:, left]
+        self._rows = self._rows[:, torch.from_numpy(left)]
         self.slots, self.logged = (np.array(x)[left].tolist() for x in (self.slots, self.logged))
         self._cursor = 0
         return left
