@@ -10,6 +10,7 @@ import xarray as xr
 from pyro_vt.algorithms.fvt import FVTLearner
 from pyro_vt.algorithms.fvt.dynamics import BATCH, MOST_INPUTS, DynamicsBelief, ages, can_model, experience
 from pyro_vt.algorithms.fvt.lookahead import FIRST_FIT
+from pyro_vt.algorithms.fvt.stages import complete
 from pyro_vt.analysis.inference_data import container, dataset
 from pyro_vt.core.agent import BaseAgent
 from pyro_vt.core.learner import Steps
@@ -36,7 +37,7 @@ def up_to_date(learner: FVTLearner) -> tuple[DynamicsBelief, Steps]:
     if ahead:
         belief.load_state_dict(copied(ahead[0].dynamics.state_dict()))
     if not (belief.fitted and ahead[0].fitted_at == replay.lived):
-        belief.rebuild(steps)
+        complete(belief.fitting(steps))
     return belief, steps
 
 

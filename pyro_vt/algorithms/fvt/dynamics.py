@@ -1,6 +1,6 @@
 """The belief about dynamics: `DynamicsModel` fitted to one run's transitions, and its measured errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyro_vt.algorithms.fvt.simulator import Reward, Simulator, inputs_of, is_one_hot
 from pyro_vt.algorithms.fvt.sparse import POINTS, Functions, Inducing, opposed, spread_out
+from pyro_vt.algorithms.fvt.stages import LEAST_SHARE, Stages, share
 from pyro_vt.algorithms.optim import Adam
 from pyro_vt.core.learner import Steps
 from pyro_vt.core.replay import Replay
@@ -28,8 +29,10 @@ BATCH, STEP_SIZE, STEEPEST = 128, 0.3, 5.0
 """Adam's work on the scales: the transitions in a step, its step size, and where gradients are clipped."""
 ENOUGH = 60
 """Steps that fit the scales from their prior."""
-PIECE = 2_048
+PIECE = 256
 """Transitions whose features are computed at once."""
+SAMPLE = 2_048
+"""The most transitions from which outliers and terminations are learned."""
 KEPT = 256
 """Transitions from which noise and limits are drawn."""
 BEYOND = 4.0, 0.25
@@ -78,10 +81,20 @@ def ages(steps: Steps) -> Array:
 
 
 def time_limit(steps: Steps) -> int | None:
-    """Find the length at which episodes terminate in any state, if several have and none was longer."""
-    age = ages(steps)
-    last = steps.terminated[age == age.max()]
-    return int(age.max()) + 1 if len(last) > 1 and last.all() else None
+    """Find the length at which episodes terminate in any state, if several have and none was longer.
+
+    Episodes that reach a goal can be equally long by chance. But then as many end a little sooner, or the
+    goal pays what no other step does.
+    """
+    age, ends = ages(steps), steps.terminated
+    last = age == age.max()
+    if last.sum() < 2 or not ends[last].all():
+        return None
+    if ends.all():
+        return 1
+    usual, sooner = steps.reward[~ends], ends & ~last & (age >= 0.9 * age.max() - 1)
+    pays = abs(steps.reward[last].mean() - usual.mean()) > 2 * np.ptp(usual)
+    return None if pays or 2 * sooner.sum() >= last.sum() else int(age.max()) + 1
 
 
 class DynamicsBelief:
@@ -137,16 +150,20 @@ class DynamicsBelief:
     def _some(self, steps: Steps, count: int) -> Steps:
         return steps.take(np.sort(self.rng.permutation(len(steps.reward))[:count]))
 
-    def rebuild(self, steps: Steps, updates: int | None = None) -> None:
+    def fitting(self, steps: Steps, updates: int | None = None) -> Stages:
         """Fit the model afresh to transitions ``(n,)``, with so many of Adam's steps or else enough."""
-        updates = min(len(steps.reward) // 4, ENOUGH) if updates is None else updates
+        count = len(steps.reward)
+        updates = min(count // 4, ENOUGH) if updates is None else updates
+        yield LEAST_SHARE
         self.limit = time_limit(steps)
         if self.limit is not None:
             steps = steps._replace(terminated=steps.terminated & (ages(steps) + 1 < self.limit))
         self._standardise(steps)
         for update in range(updates):
+            yield share(min(count, BATCH), 2 * BATCH)
             self._adam.lr = STEP_SIZE * min(2 * (1 - update / updates), 1)
             self._climb(self.batch(self._some(steps, BATCH)))
+        yield share(count, SAMPLE)
         inputs = self.batch(self._some(steps, 4 * POINTS)).inputs
         self._inducing = Inducing(self.model.kernel(self.scales()), inputs[spread_out(inputs.numpy())])
         self._gram = inputs.new_zeros(self.model.outputs, self._inducing.size, self._inducing.size + 1)
@@ -154,9 +171,14 @@ class DynamicsBelief:
         self._seen = np.outer([np.inf, -np.inf], np.ones(self.model.outputs))
         self.kept, self.fitted = self._some(steps, KEPT), True
         # A first fit finds the outliers. Where it has seen them all, each is judged with itself left out.
-        self._count(self._some(steps, PIECE), None)
+        for piece in _pieces(self._some(steps, SAMPLE)):
+            yield share(len(piece.reward), 2 * PIECE)
+            self._count(piece, None)
         first, self._gram = self._posterior(), torch.zeros_like(self._gram)
-        self._count(steps, first, seen=len(steps.reward) <= PIECE)
+        for piece in _pieces(steps):
+            yield share(len(piece.reward), 2 * PIECE)
+            self._count(piece, first, seen=count <= SAMPLE)
+        yield LEAST_SHARE
         self._draw()
 
     def _standardise(self, steps: Steps) -> None:
@@ -194,10 +216,10 @@ class DynamicsBelief:
     def _fit_ending(self, steps: Steps) -> Functions:
         """Find the mode of the log odds of termination by Newton's method, with ordinary rows thinned."""
         rows, ends = np.arange(len(steps.reward)), np.flatnonzero(steps.terminated)
-        kept = ends[-PIECE // 8 :]
+        kept = ends[-SAMPLE // 8 :]
         near = np.isin(rows, kept - np.arange(3)[:, None])
-        chosen = near | (self.rng.random(len(rows)) < PIECE / len(rows))
-        counts = torch.from_numpy(np.where(near[chosen], 1, max(len(rows) / PIECE, 1)))
+        chosen = near | (self.rng.random(len(rows)) < SAMPLE / len(rows))
+        counts = torch.from_numpy(np.where(near[chosen], 1, max(len(rows) / SAMPLE, 1)))
         batch, causes = self.batch(steps.take(chosen)), self.model.causes
         arrivals = batch.inputs[:, causes:]
         points = torch.cat([arrivals[:: len(arrivals) // KEPT + 1], arrivals[batch.terminated > 0][-KEPT:]])
@@ -222,7 +244,8 @@ class DynamicsBelief:
         Returns:
             The share of them that `contradicted` it.
         """
-        contradicted = self._count(steps, self._posterior())
+        judge = self._posterior()
+        contradicted = sum(self._count(piece, judge) for piece in _pieces(steps))
         self._draw()
         return contradicted / len(steps.reward)
 
@@ -245,22 +268,18 @@ class DynamicsBelief:
             return features, variance, 0
         whitened = torch.linalg.solve_triangular(judge[0], features.mT, upper=False)
         errors, doubt = batch.outputs - (judge[1].mT @ whitened)[:, 0], whitened.square().sum(1)
-        share = (1 - doubt / variance).clamp_min(1e-9)
-        errors, claimed = (errors / share, variance / share) if seen else (errors, variance + doubt)
+        others = (1 - doubt / variance).clamp_min(1e-9)
+        errors, claimed = (errors / others, variance / others) if seen else (errors, variance + doubt)
         stray = _stray(errors, claimed, variance - left)
         contradicted = (stray > 0) & (doubt + left < 2 * (variance - left))
         return features, variance + stray, int(contradicted.any(0).sum())
 
     def _count(self, steps: Steps, judge: tuple[Tensor, Tensor] | None, *, seen: bool = False) -> int:
         """Add transitions to the sums, as they are `_judged`."""
-        contradicted = 0
-        for start in range(0, len(steps.reward), PIECE):
-            batch = self.batch(steps.take(slice(start, start + PIECE)))
-            features, variance, count = self._judged(batch, judge, seen=seen)
-            contradicted += count
-            self._gram.baddbmm_(
-                (features / variance[..., None]).mT, torch.cat([features, batch.outputs[..., None]], -1)
-            )
+        features, variance, contradicted = self._judged(batch := self.batch(steps), judge, seen=seen)
+        self._gram.baddbmm_(
+            (features / variance[..., None]).mT, torch.cat([features, batch.outputs[..., None]], -1)
+        )
         reward = self._raw(steps)[1][:, -1:]
         values = np.vstack([np.hstack([obs, reward]) for obs in (steps.obs, steps.next_obs)])
         self._seen = np.stack(
@@ -340,13 +359,17 @@ class DynamicsBelief:
         )
         return Accuracy(horizon, *figures.tolist())
 
-    def state_dict(self) -> State:
-        """Return the scales, the sums over the transitions, and the draws."""
-        state = {
+    def carried(self) -> State:
+        """Return the part of `state_dict` that the next fit goes on from."""
+        return {
             "scales": self._log_scales,
             "adam": self._adam.state_dict(),
             "rng": self.rng.bit_generator.state,
         }
+
+    def state_dict(self) -> State:
+        """Return the scales, the sums over the transitions, and the draws."""
+        state = self.carried()
         if not self.fitted:
             return state
         state |= {"points": self._inducing.points, "gram": self._gram, "limit": self.limit}
@@ -368,6 +391,12 @@ class DynamicsBelief:
             )
             self.simulator = Simulator.from_state(state["simulator"], self.spaces, self.reward)
             self._ending, self._bonus = self.simulator.ending, self.simulator.bonus
+
+
+def _pieces(steps: Steps) -> Iterator[Steps]:
+    """Deal transitions into pieces, each of which is a fair sample when outliers are judged."""
+    count = -(-len(steps.reward) // PIECE)
+    return (steps.take(slice(first, None, count)) for first in range(count))
 
 
 def _circles(obs: Array) -> Array:

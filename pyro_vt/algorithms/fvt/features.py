@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -22,6 +22,7 @@ CENTRING = 0.7
 """How much of the hidden layers' mean is taken out. The rest lets a correction reach every state."""
 NETWORK_UNITS, UPDATES, BATCH, STEP_SIZE = 128, 200, 128, 3e-3
 """The network that the correction is distilled into, and Adam's work on it each time."""
+UPDATES_A_TURN = 16
 MOST_ENTRIES = 64
 """Without Q-values, a larger observation is projected to this size."""
 
@@ -140,31 +141,43 @@ class CorrectedBasis(Basis):
     def trusts(self, members: Array) -> Array:
         return np.concatenate([members[..., [*self.own, -1]], np.ones_like(members[..., :1])], -1)
 
-    def distil(self, batch: Segment, wanted: Tensor, generators: Sequence[torch.Generator]) -> None:
-        """Teach each run's network the values `wanted` ``(runs, n)`` for the actions taken."""
-        q, network, (runs, count) = self.q, self.q.network, wanted.shape
-        outputs = network.actions * (network.hidden[-1] + 1)
+    def lessons(self, count: int, generators: Sequence[torch.Generator]) -> Tensor:
+        """Draw the batches ``(updates, runs, size)`` from `count` rows. The first call makes the network."""
+        q, network, like = self.q, self.q.network, self.q.length
         if q.network_weights is None:
-            q.network_weights = network.initial(torch.Generator().manual_seed(0)).to(wanted).repeat(runs, 1)
+            q.network_weights = (
+                network.initial(torch.Generator().manual_seed(0)).to(like).repeat(len(like), 1)
+            )
             first = q.network_weights[:, : q.width * network.hidden[0]]
             first *= q.width**0.5  # The features have unit length, not unit entries.
-            q.network_weights[:, -outputs:] = 0
+            q.network_weights[:, -self._last_layer :] = 0
+        draws = [torch.randint(count, (UPDATES, BATCH), generator=g, device=like.device) for g in generators]
+        return torch.stack(draws, dim=1)
+
+    @property
+    def _last_layer(self) -> int:
+        return self.q.network.actions * (self.q.network.hidden[-1] + 1)
+
+    def distilling(self, batch: Segment, wanted: Tensor, lessons: Tensor) -> Generator[float, None, Tensor]:
+        """Find, in stages, network weights that give the actions taken the values `wanted`."""
+        q = self.q
+        assert q.network_weights is not None
         size = wanted.double().square().mean(-1, keepdim=True).sqrt().to(wanted).clamp_min(1e-20)
         units = torch.ones_like(q.network_weights)
-        units[:, -outputs:] = size
+        units[:, -self._last_layer :] = size
         weights, wanted = (q.network_weights / units).requires_grad_(), wanted / size
-
-        each_run, adam = torch.arange(runs, device=wanted.device).unsqueeze(-1), Adam(weights, STEP_SIZE)
-        draws = [
-            torch.randint(count, (UPDATES, BATCH), generator=g, device=wanted.device) for g in generators
-        ]
-        with torch.enable_grad():
-            for update, rows in enumerate(torch.stack(draws, dim=1)):
+        each_run, adam = (
+            torch.arange(len(wanted), device=wanted.device).unsqueeze(-1),
+            Adam(weights, STEP_SIZE),
+        )
+        for update, rows in enumerate(lessons):
+            yield 1 / UPDATES_A_TURN
+            with torch.enable_grad():
                 values = q.learned(weights, batch.features[each_run, rows] / q.length)
                 error = value_of(values, batch.head.gather(1, rows)) - wanted.gather(1, rows)
                 adam.lr = STEP_SIZE * min(2 * (1 - update / UPDATES), 1)
                 adam.step(torch.autograd.grad(error.square().mean(-1).sum(), weights)[0])
-        q.network_weights = weights.detach() * units
+        return weights.detach() * units
 
 
 class JointBasis(Basis):

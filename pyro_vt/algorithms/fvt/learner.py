@@ -31,6 +31,7 @@ from pyro_vt.algorithms.fvt.returns import (
 )
 from pyro_vt.algorithms.fvt.selection import DEPLOYED, Selector, looking_ahead
 from pyro_vt.algorithms.fvt.settings import FVTSettings
+from pyro_vt.algorithms.fvt.stages import Staged, Stages
 from pyro_vt.algorithms.fvt.trials import (
     LONGEST_EPISODE,
     Ending,
@@ -92,6 +93,7 @@ class FVTLearner(QLearner):
         "memories",
         "deviations",
         "logged",
+        "rebuilding",
         "next_rebuild",
         "waiting",
     )
@@ -129,7 +131,7 @@ class FVTLearner(QLearner):
         self.belief = ValueBelief(self.advisers, settings, self.replay, self._components()[0])
         self.inference, self.model = self.belief.inference, self.belief.model
         self.deviations = torch.zeros_like(self.belief.mean())  # Of each trial's draw from a mean that moves.
-        self.next_rebuild, self.waiting = FIRST_REBUILD, 0
+        self.rebuilding, self.next_rebuild, self.waiting = Staged(self._rebuilding), FIRST_REBUILD, 0
         modelled = range(setup.runs if settings.lookahead and can_model(setup.spaces) else 0)
         self.ahead = [LookAhead(setup, settings, run, self.memories) for run in modelled]
         self.deployment = Deployment(self.belief, self.selectors, self.ahead)
@@ -281,6 +283,7 @@ class FVTLearner(QLearner):
     def observe(self, steps: Steps) -> None:
         followed = alike(self.advisers.codec, self.act(steps.obs, steps.allowed), steps.action)
         now = self._look(steps.obs, steps.allowed)
+        searched = [run for run in self._looking if self.ahead[run].searching]
         if self._looking:
             plain = alike(
                 self.advisers.codec,
@@ -312,18 +315,17 @@ class FVTLearner(QLearner):
         period = min(1 + self.replay.lived // SLOWING, self.settings.longest_period)
         # Without Q-values no policy acts on the belief about values, which can then wait.
         due = period if self.advisers.greedy.any() else min(IDLE * period, self.replay.lived)
-        if self.waiting >= due or self.replay.total >= self.next_rebuild:
+        rebuild = self.replay.total >= self.next_rebuild and self.rebuilding.given is None
+        if self.waiting >= due or rebuild:
             self.update(self.belief.batch(self.settings.refresh * period))
-        self._refit([run for run, ahead in enumerate(self.ahead) if self.replay.total >= ahead.next_fit])
-        for run in self._looking:
-            self.ahead[run].keep_up(self.replay)
+        self._refit([run for run, ahead in enumerate(self.ahead) if ahead.is_due(self.replay)])
+        for run, ahead in enumerate(self.ahead):
+            ahead.upkeep(self.replay, in_use=run in self._looking, busy=rebuild or run in searched)
         if endings:
             self._advance(endings)
-        if self.replay.total >= self.next_rebuild:
-            if 0 < self.settings.handover <= self.replay.lived:
-                self.belief.distil()
-            self._rebuild()
-            self._deploy_untried()
+        if rebuild:
+            self._rebuild(distil=0 < self.settings.handover <= self.replay.lived, at_once=False)
+        self.rebuilding.turn()
 
     def _account(self, steps: Steps, advice: Advice) -> Array:
         """Enter a step in each run's budget, and say which runs must go back to the baseline."""
@@ -345,7 +347,7 @@ class FVTLearner(QLearner):
         return halted
 
     def _refit(self, runs: list[int], *, logged: bool = False) -> None:
-        """Fit some runs' dynamics afresh. Plans end on the few sources' values that fit best."""
+        """Begin to fit some runs' dynamics afresh. Plans end on the few sources' values that fit best."""
         if not runs:
             return
         (units, fit), valued, gamma = self._fit(), self.advisers.valued, self.setup.gamma
@@ -402,8 +404,8 @@ class FVTLearner(QLearner):
                 width * self.belief.deviation(run) if draw and self._learning[run] and width else 0
             )
 
-    def _rebuild(self) -> None:
-        """Fit the units, the features, the correction and the groups to the window."""
+    def _rebuild(self, *, distil: bool = False, at_once: bool = True) -> None:
+        """Begin to fit the units, the features, the correction and the groups to the window."""
         self.next_rebuild = self.replay.total + min(
             self.replay.total, max(LONGEST_WAIT, self.replay.logged // 8)
         )
@@ -413,15 +415,28 @@ class FVTLearner(QLearner):
         advice = self.belief.ask(visited.obs, visited.allowed)
         offset = units.shift / max(1 - self.setup.gamma, 1e-3)
         offset = np.where(self.advisers.valued, offset, self.errors.level(self.setup.gamma)[:, None])
-        novelty = self.belief.refit(advice, units.scale, offset, self.errors.reward_size())
-        for run, agreement in enumerate(self.advisers.agreement(advice, novelty)):
-            self.selectors[run].regroup(agreement, novelty.shape[1])
+        values, novelty = self.belief.measure(
+            advice, units.scale, offset, self.errors.reward_size(), distil=distil
+        )
+        agreement = self.advisers.agreement(advice, novelty)
+        self.rebuilding.start(values=values, agreement=agreement, states=novelty.shape[1], lived=not at_once)
+        # The replay must not overwrite the window's rows while the stages still read them.
+        room = self.settings.replay_size - min(self.replay.lived, self.settings.window)
+        if at_once or room < LONGEST_WAIT + len(self.belief.window) // PIECE:
+            self.rebuilding.turn(to_the_end=True)
+
+    def _rebuilding(self, values: State, agreement: Array, states: int, lived: bool) -> Stages:
+        yield from self.belief.refitting(**values)
+        for selector, own in zip(self.selectors, agreement, strict=True):
+            selector.regroup(own, states)
         self.deviations.zero_()
         for run, context in self.contexts(range(self.setup.runs)).items():
             self.selectors[run].rank(context)
             self.trials.scale[run] = context.scale
         self._seen = None
         self._follow()
+        if lived:
+            self._deploy_untried()
 
     @torch.no_grad()
     def fit(self, log: Steps) -> None:
@@ -520,7 +535,7 @@ class FVTLearner(QLearner):
 
     def metrics(self) -> dict[str, Array]:
         trust = {f"trust/{position}": share for position, share in enumerate(self.trust().T)}
-        corrected = 1 - np.array([x.uncorrected for x in self.selectors])
+        corrected = 1 - np.minimum([x.uncorrected for x in self.selectors], 1)
         metrics = self.inference.metrics() | trust | {"corrected": corrected}
         if self.ahead:
             metrics["lookahead"] = np.array(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from pyro_vt.algorithms.fvt.returns import Outlook
 from pyro_vt.algorithms.fvt.settings import FVTSettings
 from pyro_vt.algorithms.fvt.simulator import Simulator
 from pyro_vt.algorithms.fvt.sparse import spread_out
+from pyro_vt.algorithms.fvt.stages import Staged, Stages, share
 from pyro_vt.core.learner import Setup, Steps
 from pyro_vt.core.memory import Memories, branches
 from pyro_vt.core.replay import Replay
@@ -93,6 +94,9 @@ class LookAhead:
         imagined: As in `Outlook`.
         lasting: The source, gain and bias that did best in those rollouts.
         lead: What that credibly gains over the base. Where it does, it takes the base's place.
+        fitting: The next model, while it is being fitted.
+        rehearsals: The rollouts that are due: each a list of options, or empty for changes to the base.
+        put_off: Whether the last step did no `upkeep`.
     """
 
     _NUMBERS = (
@@ -106,6 +110,8 @@ class LookAhead:
         "next_rehearsal",
         "known",
         "fitted_at",
+        "put_off",
+        "rehearsals",
     )
 
     def __init__(self, setup: Setup, settings: FVTSettings, run: int, memories: Memories) -> None:
@@ -122,6 +128,7 @@ class LookAhead:
         self.base, self.lasting = self.sources[0], self._plain(0)
         self.decision = Decision(self.lasting, PAUSES[0], 0, np.zeros(3))
         self.next_fit, self.next_rehearsal, self.known, self.fitted_at = FIRST_FIT, 4 * FIRST_FIT, 0, 0
+        self.fitting, self.rehearsals, self.put_off = Staged(self._fitting), list[list[int]](), False
         self._aged: Simulator | None = None
         self._pending: tuple[bytes, Decision] | None = None
 
@@ -151,6 +158,11 @@ class LookAhead:
     def useful(self) -> bool:
         """Whether the model is good enough to plan in."""
         return self.accuracy.horizon > 1 and not self.sparse
+
+    @property
+    def searching(self) -> bool:
+        """Whether the next step has a round of planning."""
+        return self.useful and self.decision.wait <= 0
 
     @property
     def little(self) -> float:
@@ -220,7 +232,7 @@ class LookAhead:
             decision = self.decision
             if not self.useful:
                 decision = decision._replace(plan=self._plain(self.position))
-            elif decision.wait <= 0:
+            elif self.searching:
                 decision = self._round(obs, allowed, step, trust)
             self._pending = key, decision
         plan = self._pending[1].plan
@@ -295,7 +307,19 @@ class LookAhead:
             ).take(0)
         return experience(replay, self.run, self.settings.window)
 
-    def keep_up(self, replay: Replay) -> None:
+    def upkeep(self, replay: Replay, *, in_use: bool, busy: bool) -> None:
+        """Do one step's share of the work on the model. A step that is `busy` leaves it to the next."""
+        self.put_off = busy and not self.put_off
+        if self.put_off:
+            return
+        if self.rehearsals:
+            self._rehearse(self.rehearsals.pop(0))
+            return
+        if in_use:
+            self._keep_up(replay)
+        self.fitting.turn()
+
+    def _keep_up(self, replay: Replay) -> None:
         """Take in the latest steps, every few. If they contradict the model, refit it soon."""
         if self.useful and (fresh := replay.lived - self.known) >= min(2 + replay.total // 50, 16):
             steps = replay.steps(replay.latest(min(fresh, self.settings.window)), self.run).take(0)
@@ -303,64 +327,95 @@ class LookAhead:
                 self.next_fit = min(self.next_fit, replay.total + CHANGED)
             self.known = replay.lived
 
+    def is_due(self, replay: Replay) -> bool:
+        """Say whether it is time to `refit`."""
+        return replay.total >= self.next_fit and self.fitting.given is None and not self.rehearsals
+
     def refit(
         self, replay: Replay, reference: Reference, trust: Array, *, in_use: bool, logged: bool
     ) -> None:
-        """Fit the model afresh and measure its errors. Now and then, roll the sources out in it."""
+        """Begin to fit the model afresh, which `upkeep` goes on with. After a log it is done at once."""
         if logged:
             self.changed_at = 0
+            self.fitting.cancel()
         elif replay.lived - self.changed_at >= CHANGED and replay.total > 4 * CHANGED:
             latest = replay.steps(replay.latest(CHANGED), self.run).take(0)
             if self.dynamics.fitted and self.dynamics.contradicted(latest) > 0.75:
                 self.changed_at, self.next_rehearsal, self.lead = replay.lived - CHANGED, 0, 0.0
                 self.lasting, self._aged = self._plain(self.position), None
-        steps, self.reference = self.experience(replay), reference
-        rows, unseen = len(steps.reward), 0.0
+        steps, unseen = self.experience(replay), 0.0
         self.sparse = self._correctable and bool((steps.reward == 0).mean() > SPARSE)
         if self.sparse:
-            self.next_fit, self.imagined = replay.total + rows // 2, 0 * self.imagined
+            self.reference, self.imagined = reference, 0 * self.imagined
+            self.next_fit = replay.total + len(steps.reward) // 2
             return
-        measure = partial(
-            self.dynamics.accuracy,
-            most=self.settings.lookahead,
-            gamma=self.gamma,
-            value=partial(reference, spaces=self.spaces),
-        )
         if self._aged is not None and not logged:  # Errors on its own transitions flatter a model.
-            unseen = measure(
-                self._aged, steps.take(slice(self.fitted_at - replay.lived, None)), stretches=32
-            ).error
-        self.dynamics.rebuild(steps, None if logged else UPDATES * (2 - in_use))
-        mean, recent = (
-            self.dynamics.simulator.take([0]),
-            steps if logged else steps.take(slice(-RECENT, None)),
+            latest = steps.take(slice(self.fitted_at - replay.lived, None))
+            unseen = self._accuracy(self._aged, latest, reference, 32).error
+        self.fitting.start(
+            transitions=list(steps),
+            carried=self.dynamics.carried(),
+            values=[reference.weights, reference.offset],
+            likely=np.argsort(-trust, kind="stable")[:REHEARSED].tolist(),
+            counts=[replay.lived, replay.total],
+            unseen=unseen,
+            in_use=in_use,
+            logged=logged,
         )
-        self.accuracy = measure(mean, recent, stretches=256 if logged else 48)
+        if logged:
+            self.fitting.turn(to_the_end=True)
+            while self.rehearsals:
+                self._rehearse(self.rehearsals.pop(0))
+
+    def _accuracy(self, mean: Simulator, steps: Steps, reference: Reference, stretches: int) -> Accuracy:
+        value = partial(reference, spaces=self.spaces)
+        return self.dynamics.accuracy(mean, steps, self.settings.lookahead, value, self.gamma, stretches)
+
+    def _fitting(
+        self,
+        transitions: list[Any],
+        carried: State,
+        values: list[Any],
+        likely: list[int],
+        counts: list[int],
+        unseen: float,
+        in_use: bool,
+        logged: bool,
+    ) -> Stages:
+        """Fit a new model. Then take it into use, measure its errors, and now and then call for rollouts."""
+        dynamics = DynamicsBelief(self.spaces, self.seed, self.dynamics.reward)
+        dynamics.load_state_dict(carried)
+        steps, (lived, total) = Steps(*transitions), counts
+        rows = len(steps.reward)
+        yield from dynamics.fitting(steps, None if logged else UPDATES * (2 - in_use))
+        yield share(rows, RECENT)
+        self.dynamics, self.reference = dynamics, Reference(self.sources, *values)
+        mean, recent = dynamics.simulator.take([0]), steps if logged else steps.take(slice(-RECENT, None))
+        self.accuracy = self._accuracy(mean, recent, self.reference, 256 if logged else 48)
         # The model counts steps, not time.
         if self.settings.criterion == "average" and np.ptp(steps.duration):
             self.accuracy = self.accuracy._replace(horizon=0)
-        share = 1.0 if logged else 1 - (self.fitted_at / replay.lived) ** 2
-        self.surprise += share * (self.accuracy.error * max(self.accuracy.error, unseen) - self.surprise)
+        news = 1.0 if logged else 1 - (self.fitted_at / lived) ** 2
+        self.surprise += news * (self.accuracy.error * max(self.accuracy.error, unseen) - self.surprise)
         self.error, self._aged = max(self.accuracy.error, unseen), mean
-        self.known, self.fitted_at, self._pending = replay.lived, replay.lived, None
-        self.next_fit = replay.total + max(int(rows * GROWTH[not (in_use and self.useful)]), 2)
+        self.known, self.fitted_at, self._pending, self.rehearsals = lived, lived, None, []
+        self.next_fit = total + max(int(rows * GROWTH[not (in_use and self.useful)]), 2)
         if not self.useful:
             self.imagined, self.lead = np.zeros(len(self.sources) + 1), 0.0
-        elif logged or replay.total >= self.next_rehearsal - rows // 4 * bool(self.lead):
-            self.next_rehearsal = replay.total + rows // 2
-            likely = np.argsort(-trust, kind="stable")[:REHEARSED].tolist()
-            self._rehearse(likely + [len(self.sources)] * (self.logged is not None))
+        elif logged or total >= self.next_rehearsal - rows // 4 * bool(self.lead):
+            self.next_rehearsal = total + rows // 2
+            self.rehearsals = [[], likely + [len(self.sources)] * (self.logged is not None)]
 
     def _rehearse(self, positions: Sequence[int]) -> None:
-        """Roll out some options from far-flung states, and the base with lasting changes such as reversal."""
+        """From far-flung states, roll out some options, or else lasting changes such as reversal."""
         rng, kept = self.dynamics.rng, self.dynamics.kept
         starts = spread_out(self.dynamics.batch(kept).inputs.numpy(), STATES)
         base, kind = self._plain(self.position), np.tile([GAIN, BIAS], 2)
-        known = base.joined(self.lasting, self.decision.plan.lasting(), base._replace(gain=-base.gain))
-        changed = known.take([int(self.lead > 0)] * len(kind)).mutated(
-            rng, self.spaces, kind, 0 * kind, 0, self._leeway
-        )
-        plans = known.joined(changed, *map(self._plain, positions))
+        plans = base.joined(self.lasting, *map(self._plain, positions))
+        if not positions:
+            changed = plans.take([int(self.lead > 0)] * len(kind))
+            changed = changed.mutated(rng, self.spaces, kind, 0 * kind, 0, self._leeway)
+            plans = plans.joined(self.decision.plan.lasting(), base._replace(gain=-base.gain), changed)
         planner = replace(self.planner(rng, DRAWS), margin=0.0, value_error=0.0)
         allowed = None if kept.allowed is None else kept.allowed[starts]
         gains = planner.gains(plans, kept.obs[starts], allowed, partial(self.branches, fresh=True), rng)
@@ -370,13 +425,14 @@ class LookAhead:
         merits[2:] -= self.accuracy.error + self.little  # What a newcomer must gain.
         best = int(merits.argmax())
         self.lasting, self.lead = plans.take([best]), float(gains[..., best].mean())
-        own = gains[..., -len(positions) :]
-        own = own - own.mean(-1, keepdims=True)
-        means = own.mean((0, 1))
-        error = own.mean(1).var(0).mean() + (own.mean(0).var(0).mean() + self.error**2) / len(starts)
-        self.imagined = np.zeros(len(self.sources) + 1)
-        self.imagined[positions] = max(1 - error / (means.var() + 1e-300), 0) * means
-        self.imagined -= self.imagined.max()
+        self._pending = None
+        if positions:
+            own = gains[..., 2:] - gains[..., 2:].mean(-1, keepdims=True)
+            means = own.mean((0, 1))
+            error = own.mean(1).var(0).mean() + (own.mean(0).var(0).mean() + self.error**2) / len(starts)
+            self.imagined = np.zeros(len(self.sources) + 1)
+            self.imagined[positions] = max(1 - error / (means.var() + 1e-300), 0) * means
+            self.imagined -= self.imagined.max()
 
     def snapshot(self, base: Source, *, bold: bool = True) -> PlannedPolicy:
         """Fix the model as it stands, and a set of plans whose changes all begin at once.
@@ -403,12 +459,14 @@ class LookAhead:
             "plans": [list(plan), list(self.lasting)],
             "search": search,
             "numbers": {name: getattr(self, name) for name in self._NUMBERS},
+            "fitting": self.fitting.state_dict(),
             "aged": self._aged and self._aged.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`."""
         self.dynamics.load_state_dict(state["dynamics"])
+        self.fitting.load_state_dict(state["fitting"])
         self.reference = Reference(self.sources, *state["reference"])
         self.accuracy, self.imagined = Accuracy(*state["accuracy"]), state["imagined"]
         plan, self.lasting = (Plans(*x) for x in state["plans"])

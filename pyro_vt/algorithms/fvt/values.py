@@ -1,6 +1,7 @@
 """The belief about values: a Gibbs posterior, fitted by one `SVI.step` for each update."""
 
 from collections.abc import Mapping
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from pyro_vt.algorithms.fvt.natural import (
     regression_in,
 )
 from pyro_vt.algorithms.fvt.settings import FVTSettings
+from pyro_vt.algorithms.fvt.stages import Stages, share
 from pyro_vt.algorithms.fvt.window import Window
 from pyro_vt.algorithms.inference import Blocks, Inference, custom_prior
 from pyro_vt.algorithms.optim import AdamSGD
@@ -25,7 +27,7 @@ from pyro_vt.core.learner import Steps
 from pyro_vt.core.replay import Replay
 from pyro_vt.core.runtime import TorchStreams
 from pyro_vt.core.spaces import Array
-from pyro_vt.core.storage import State
+from pyro_vt.core.storage import State, copied
 from pyro_vt.guides import SITE, RegressionGuide
 from pyro_vt.models import CorrectedQ, FunctionSpaceModel, Segment, trust_prior, value_of
 from pyro_vt.models.function_space import CORRECTION_SCALE
@@ -189,41 +191,73 @@ class ValueBelief:
             optim = self.inference.optim
             optim.targets = optim.targets[:, left[left < optim.targets.shape[1]]]
 
-    def distil(self) -> None:
-        """Train the network on the targets' excess over the sources that they follow."""
-        if self.conjugate and isinstance(self.basis, CorrectedBasis):
-            batch, trust = self.batch(), self.mean()[:, None, : self.q.bases - 1]
-            wanted = self.inference.optim.targets - (batch.bases[..., :-1] * trust).sum(-1)
-            self.basis.distil(batch, wanted, self.noise.generators)
-
-    def refit(self, advice: Advice, scale: Array, offset: Array, reward: Array) -> Array:
-        """Fit the features and scales to visited states, and solve for the whole window again.
+    def measure(
+        self, advice: Advice, scale: Array, offset: Array, reward: Array, *, distil: bool
+    ) -> tuple[State, Array]:
+        """Fit the features and scales to visited states, but leave them to `refitting` to take into use.
 
         Args:
             advice: The sources' at those states.
             scale: Converts each source's values to the target's units, ``(runs, sources)``.
             offset: Is then added.
             reward: The typical size of a reward, by run.
+            distil: Also teach the network the targets' excess over the sources that they follow.
 
         Returns:
-            How unusual each of the states is, so that a place where the agent lingered can count once.
+            The arguments of `refitting`, and how unusual each of the states is, so that a place where the
+            agent lingered can count once.
         """
+        given: State = {"rows": len(self.window), "lessons": None}
+        if distil and self.conjugate and isinstance(self.basis, CorrectedBasis):
+            batch, trust = self.batch(), self.mean()[:, None, : self.q.bases - 1]
+            wanted = self.inference.optim.targets - (batch.bases[..., :-1] * trust).sum(-1)
+            given["lessons"] = [wanted, self.basis.lessons(len(self.window), self.noise.generators)]
+        before = copied(self._measures())
         features = self._rescale(advice, scale, offset, reward)
+        given["measures"] = copied(self._measures())
+        self._adopt(before)
+        novelty = 1 / (features @ features.mT).clamp_min(0).pow(4).sum(-1).clamp_min(0.1)
+        return given, novelty.cpu().numpy()
+
+    def refitting(self, rows: int, lessons: list[Array] | None, measures: State) -> Stages:
+        """Describe the window anew by what `measure` found, and in the last stage solve for all of it."""
+        described = []
         if isinstance(self.basis, CorrectedBasis):
-            for start in range(0, len(self.window), PIECE):
-                steps = self.replay.steps(np.array(self.window.slots[start : start + PIECE]))
-                now, later = (self._corrected_inputs(obs) for obs in (steps.obs, steps.next_obs))
-                taken = self.basis.taken(now, None, steps.action, advice.values)[0]
-                self.window.rewrite(slice(start, start + steps.reward.shape[1]), _in_order(taken, later))
+            if lessons is not None:
+                wanted, batches = (torch.tensor(x, device=self.q.length.device) for x in lessons)
+                weights = yield from self.basis.distilling(self.batch(), wanted, batches)
+                measures = measures | {"basis": measures["basis"] | copied({"network_weights": weights})}
+            basis = copy(self.basis)
+            basis.q = copy(basis.q)
+            basis.load_state_dict(measures["basis"])
+            for piece in _pieces(0, rows):
+                yield share(piece.stop - piece.start, 2 * PIECE)
+                described.append((piece, self._described(basis, piece)))
+        yield share(rows, 2 * PIECE)
+        self._adopt(measures)
+        if isinstance(self.basis, CorrectedBasis):
+            described += [(x, self._described(self.basis, x)) for x in _pieces(rows, len(self.window))]
+        for piece, inputs in described:
+            self.window.rewrite(piece, inputs)
         if self.conjugate:
             self.inference.optim.afresh = True
             self.update(self.batch())
-        return 1 / (features @ features.mT).clamp_min(0).pow(4).sum(-1).clamp_min(0.1).cpu().numpy()
 
-    def _corrected_inputs(self, obs: Array) -> Inputs:
-        assert isinstance(self.basis, CorrectedBasis)
-        encoded = self.tensor(self.advisers.spaces.encode(obs))
-        return self.basis.q.inputs(encoded, *self.basis.q.hidden(encoded))
+    def _described(self, basis: CorrectedBasis, rows: slice) -> list[Tensor]:
+        steps = self.replay.steps(np.array(self.window.slots[rows]))
+        encoded = (self.tensor(self.advisers.spaces.encode(obs)) for obs in (steps.obs, steps.next_obs))
+        now, later = (basis.q.inputs(x, *basis.q.hidden(x)) for x in encoded)
+        return _in_order(basis.taken(now, None, steps.action, steps.reward)[0], later)
+
+    def _measures(self) -> State:
+        scales = {"gap": self.model.gap, "spread": self.model.spread, "size": self.size}
+        return scales | {"basis": self.basis.state_dict()}
+
+    def _adopt(self, measures: State) -> None:
+        self.basis.load_state_dict(measures["basis"])
+        self.model.gap.copy_(self.tensor(measures["gap"]))
+        self.model.spread.copy_(self.tensor(measures["spread"]))
+        self.size, self._optimal = measures["size"], None
 
     def _rescale(self, advice: Advice, scale: Array, offset: Array, reward: Array) -> Tensor:
         """Measure the sources, and infer the spread from their disagreement and the correction so far."""
@@ -331,18 +365,19 @@ class ValueBelief:
 
     def state_dict(self) -> State:
         """Return the features, the window and the guide."""
-        parts = {name: getattr(self, name).state_dict() for name in ("noise", "basis", "window", "inference")}
-        scales = {"gap": self.model.gap, "spread": self.model.spread, "size": self.size}
-        return parts | scales | {"terms": self.inference.elbo.terms}
+        parts = {name: getattr(self, name).state_dict() for name in ("noise", "window", "inference")}
+        return parts | self._measures() | {"terms": self.inference.elbo.terms}
 
     def load_state_dict(self, state: State) -> None:
         """Restore `state_dict`. The prior must then be made to `follow` again."""
-        for name in ("noise", "basis", "window", "inference"):
+        for name in ("noise", "window", "inference"):
             getattr(self, name).load_state_dict(state[name])
-        self.model.gap.copy_(self.tensor(state["gap"]))
-        self.model.spread.copy_(self.tensor(state["spread"]))
+        self._adopt(state)
         self.inference.elbo.terms = {name: self.tensor(term) for name, term in state["terms"].items()}
-        self.size, self._optimal = state["size"], None
+
+
+def _pieces(start: int, stop: int) -> list[slice]:
+    return [slice(first, min(first + PIECE, stop)) for first in range(start, stop, PIECE)]
 
 
 def _in_order(taken: Inputs, later: Inputs) -> list[Tensor]:

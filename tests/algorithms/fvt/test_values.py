@@ -308,7 +308,11 @@ def test_the_network_learns_what_no_linear_correction_can():
     batch = belief.inference.example._replace(features=features[:, :1_024] * q.length, head=head)
     wanted = 1e3 * features[..., 0].abs()
 
-    belief.basis.distil(batch, wanted[:, :1_024], [generator])
+    def distilled():
+        lessons = belief.basis.lessons(1_024, [generator])
+        yield (yield from belief.basis.distilling(batch, wanted[:, :1_024], lessons))
 
-    unseen_errors = (q.learned(q.network_weights, features) - wanted.unsqueeze(-1))[:, 1_024:]
+    *_, weights = distilled()
+
+    unseen_errors = (q.learned(weights, features) - wanted.unsqueeze(-1))[:, 1_024:]
     assert unseen_errors.square().mean() < 0.2 * wanted.var()
