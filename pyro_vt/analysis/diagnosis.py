@@ -17,6 +17,7 @@ from pyro_vt.algorithms.q_learner import QLearner
 from pyro_vt.analysis.belief import Belief, PosteriorLearner, value_draws
 from pyro_vt.core import display as markup
 from pyro_vt.core.learner import BatchLearner, Separately, Steps
+from pyro_vt.core.memory import actions_of
 from pyro_vt.core.spaces import Array
 from pyro_vt.guides import SITE
 
@@ -269,10 +270,13 @@ def predictions(learner: Any) -> dict[str, float]:
 def _best_next(learner: Any, steps: Steps) -> Array:
     """Return the action of highest value after each transition, or where none is known the deployed one."""
     allowed = None if steps.next_allowed is None else steps.next_allowed[None]
-    if not isinstance(learner, PosteriorLearner) or not learner.setup.spaces.discrete:
+    spaces = learner.setup.spaces
+    if isinstance(learner, FVTLearner) and not spaces.discrete:  # Its values know nothing of a look-ahead.
+        return actions_of(learner.deployment.policies[0], spaces, steps.next_obs, steps.next_allowed, None)
+    if not isinstance(learner, PosteriorLearner) or not spaces.discrete:
         return learner.greedy(steps.next_obs[None], allowed)[0]
     values = Belief(learner).mean_values(steps.next_obs[None])[None]
-    return learner.setup.spaces.action_codec.choose(values, allowed)[0]
+    return spaces.action_codec.choose(values, allowed)[0]
 
 
 def _groups(points: Array) -> Array:
@@ -390,7 +394,7 @@ def residuals_finding(figures: Mapping[str, float]) -> Finding:
     """Judge the TD errors against the size that the model expects of them."""
     ratio = figures["residual_ratio"]
     text = (
-        f"TD errors (root mean square {figures['residual']:.2g}) are {ratio:.1f} times the size that the "
+        f"TD errors (root mean square {figures['residual']:.2g}) are {ratio:.2g} times the size that the "
         f"model expects, and {figures['coverage']:.0%} lie within its 95% interval."
     )
     if not ratio <= RESIDUAL_FACTOR:

@@ -75,4 +75,8 @@ def _verdict(table: pd.DataFrame) -> str:
     remedy = " A guarded trial, or a log with some other actions, would show more." * bool(
         (table.note != "").any()
     )
-    return f"{verdict} The data do not show that it is better than {against}.{remedy}"
+    if table.attrs["deployed"] != against:
+        return f"{verdict} The data do not show that it is better than {against}.{remedy}"
+    if table.p_better.max() >= LIKELY:
+        return f"{verdict} That is the baseline, and {table.p_better.idxmax()} is very likely better."
+    return f"{verdict} That is the baseline, and the data show nothing better.{remedy}"

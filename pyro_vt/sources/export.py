@@ -1,6 +1,9 @@
 """A source as a Torch module or an ONNX file, which need nothing of this package."""
 
+import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -126,12 +129,24 @@ class _Actions(nn.Module):
         return actions.to(self.dtype).reshape([-1, *self.shape])
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back the exporter's remarks on its own workings."""
+    before = logging.root.manager.disable
+    logging.disable(max(logging.WARNING, before))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
 def _write_onnx(module: nn.Module, example: dict[str, Any], spaces: Spaces, path: PathLike) -> None:
     """Write a model with a batch axis. Its output is ``action``, and its inputs are named by their keys."""
     import_extra("onnxscript", "onnx")
     names = [name or "obs" for name, _ in leaves(spaces.observation_space)]
     batch = torch.export.Dim("batch")
-    with atomic(path) as temporary, warnings.catch_warnings(action="ignore"):
+    with atomic(path) as temporary, _quietly():
         torch.onnx.export(
             module,
             (),

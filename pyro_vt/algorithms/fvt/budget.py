@@ -164,6 +164,11 @@ class Budget:
             simulator, self.ahead.sources[self.baseline], np.tile(obs, (ROWS, 1)), self.length, rng
         )
         totals = (rollout.reward * rollout.alive[:-1]).mean(-1).cumsum(0)
+        # A total far outside the baseline's real ones shows a fault that the model's own doubt does not.
+        (count, total, squares), mean = self.moments[PLAIN], self._estimates()[0]
+        apart = totals[-1].mean() / self._weight(self.length) + mean[MODELLED] - mean[PLAIN]
+        if count > 2 and apart**2 > 9 * (squares - total**2 / count) / (count - 1):
+            return None
         return Imagined(totals.mean(1), float(np.hypot(totals[-1].std(), self.ahead.accuracy.error)))
 
     def _close(self) -> None:

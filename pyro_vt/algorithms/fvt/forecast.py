@@ -144,7 +144,8 @@ class Forecaster:
             dynamics.simulator.take([0]), steps, min(self.length, 25), lambda obs: 0 * obs[:, 0], 1.0, 512
         ).bias
         rewards = steps.reward if steps.terminated.all() else steps.reward[~steps.terminated]
-        self.unit = float(np.ptp(np.quantile(rewards, [0.002, 0.998])) or 2 * abs(steps.reward).mean())
+        spread = np.ptp(np.quantile(rewards, [0.002, 0.998]))
+        self.unit = float(spread or 2 * abs(rewards).mean() or 2 * abs(steps.reward).mean())
 
     @cached_property
     def _places(self) -> tuple[Array, list[tuple[KDTree, float]]]:

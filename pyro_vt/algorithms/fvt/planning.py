@@ -11,6 +11,7 @@ from pyro_vt.algorithms.fvt.returns import HUGE
 from pyro_vt.algorithms.fvt.simulator import Actor, Reward, Rollout, Simulator
 from pyro_vt.algorithms.fvt.sparse import spread_out
 from pyro_vt.algorithms.imitation import imitate
+from pyro_vt.core.display import progress
 from pyro_vt.core.memory import Memory, outputs_of
 from pyro_vt.core.memory import branches as branches_of
 from pyro_vt.core.source import Source
@@ -271,16 +272,18 @@ class PlannedPolicy:
             network = imitate(spaces, obs, actions, reference(obs, spaces) if valued else None)
             return Source(NAME, network.q, network.weights) if valued else Source(NAME, policy=network)
 
-        obs, actions = self.states, self.actions(self.states, simulator.allowed(self.states))
-        for _ in range(LESSONS):
-            rollout = follow(simulator, taught(obs, actions), self.states, 2 * self.planner.horizon, rng)
-            visited = rollout.obs[rollout.alive > 0.5]
-            fresh = visited[spread_among(visited, rng)]
-            obs = np.vstack([obs, fresh])
-            actions = np.concatenate(
-                [actions, simulator.answer(lambda x: self.actions(x, simulator.allowed(x)), fresh)]
-            )
-        return taught(obs, actions)
+        with progress("Distilling the look-ahead", LESSONS + 1, shown=True) as advance:
+            obs, actions = self.states, self.actions(self.states, simulator.allowed(self.states))
+            for _ in range(LESSONS):
+                advance(1)
+                rollout = follow(simulator, taught(obs, actions), self.states, 2 * self.planner.horizon, rng)
+                visited = rollout.obs[rollout.alive > 0.5]
+                fresh = visited[spread_among(visited, rng)]
+                obs = np.vstack([obs, fresh])
+                actions = np.concatenate(
+                    [actions, simulator.answer(lambda x: self.actions(x, simulator.allowed(x)), fresh)]
+                )
+            return taught(obs, actions)
 
     def state_dict(self) -> State:
         """Return all but the source."""

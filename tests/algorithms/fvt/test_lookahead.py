@@ -276,6 +276,33 @@ def test_gains_add_to_the_budget():
     assert vt.plots.spent(agent).lines[-1].get_ydata()[-1] > 3
 
 
+def episodes_of(lengths, last_reward):
+    """Walks along a line that terminate after so many steps, each of which costs 0.1 to 0.2."""
+    rng, frames = np.random.default_rng(0), []
+    for length in lengths:
+        place, ends = np.linspace(0, 1, length + 1), np.arange(length) == length - 1
+        reward = ends * last_reward - rng.uniform(0.1, 0.2, length)
+        frames.append(pd.DataFrame({"obs": place[:-1], "next_obs": place[1:], "action": 0.5}))
+        frames[-1] = frames[-1].assign(reward=reward, terminated=ends)
+    return vt.Transitions.from_frame(pd.concat(frames))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "last_reward", "limit"),
+    [
+        ([20] * 5, 0, 20),
+        ([20, 20, 20, 7, 12], 0, 20),
+        ([20, 20, 19, 19, 18], 0, None),
+        ([20] * 5, 100, None),
+    ],
+)
+def test_equally_long_walks_to_a_goal_are_no_time_limit(lengths, last_reward, limit):
+    agent = agent_for(Tank(), {"walk": lambda obs: [0.5]})
+    agent.fit(episodes_of(lengths, last_reward))
+    assert agent.learner.ahead[0].dynamics.limit == limit
+    assert agent.forecast(40).loc["walk", "mean"] == pytest.approx(last_reward - 3, abs=1.5)
+
+
 def test_a_log_of_the_baseline_prices_stretches_of_another_length():
     agent = agent_for(env := Tank(length=10_000), baseline="low", budget=0.5)
     agent.fit(log_of(steady(0.4), rows=200, length=37))
