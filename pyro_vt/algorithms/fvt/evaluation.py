@@ -36,11 +36,11 @@ class ValueIteration:
         self.mean, self.root, self.targets = batch.held.unsqueeze(0), root, targets
         self.regression = model.regression(batch)
 
-    def _change(self, start: Tensor, batch: Segment, targets: Tensor) -> Tensor:
+    def _change(self, model: FunctionSpaceModel, start: Tensor, batch: Segment, targets: Tensor) -> Tensor:
         """Iterate from weights ``(draws, runs, size)`` that stand on `targets`, and return their change."""
         change = torch.zeros_like(start)
         for _ in range(ITERATIONS):
-            excess = (self.model.targets(start + change, batch) - targets).transpose(0, 1)
+            excess = (model.targets(start + change, batch) - targets).transpose(0, 1)
             fits = fitted_to(excess, self.regression, self.root).flatten(2).transpose(0, 1)
             change[..., self.q.bases :].lerp_(fits.nan_to_num(0, 0, 0), STEP_SIZE)
         return change
@@ -48,7 +48,7 @@ class ValueIteration:
     @cached_property
     def shift(self) -> Tensor:
         """What the true maximum adds to the mean weights, ``(1, runs, size)``."""
-        return self._change(self.mean, self.batch, self.targets)
+        return self._change(self.model, self.mean, self.batch, self.targets)
 
     def _next_values(self, weights: Tensor) -> Tensor:
         return self.q.combine(weights, self.batch.next_bases, self.batch.next_features)[0]
@@ -59,9 +59,14 @@ class ValueIteration:
         return self.batch._replace(next_allowed=values == values.amax(-1, keepdim=True))
 
     def carried(self, draws: Tensor) -> Tensor:
-        """Give what each of some draws' errors in later states adds to its error in earlier ones."""
-        greedy = self._greedy(optimal := self.mean + self.shift)
-        return self._change(draws - draws.mean(0) + optimal, greedy, self.model.targets(optimal, greedy))
+        """Give what each of some draws' errors in later states adds to its error in earlier ones.
+
+        Each draw follows its own best actions, which may be untried. Targets are of one step, because
+        longer ones share their noise, and the regression would count it as independent.
+        """
+        model, optimal = replace(self.model, trace_decay=0.0), self.mean + self.shift
+        start = draws - draws.mean(0) + optimal
+        return self._change(model, start, self.batch, model.targets(optimal, self.batch))
 
     def value(self, weights: Tensor) -> Array:
         """Evaluate the policy that is greedy under `weights`, averaged over the visited states, by run."""
@@ -70,7 +75,7 @@ class ValueIteration:
     def value_within(self, chosen: Tensor | None) -> Array:
         """Evaluate the policy that takes the best of the actions `chosen` in each next state, likewise."""
         batch = self.batch._replace(next_allowed=chosen)
-        values = self._next_values(self.mean + self._change(self.mean, batch, self.targets))
+        values = self._next_values(self.mean + self._change(self.model, self.mean, batch, self.targets))
         return masked(values, chosen).amax(-1).mean(-1).cpu().numpy()
 
     def covers(self, weights: Tensor) -> Array:
