@@ -9,6 +9,7 @@ demo: $(VENV)/demo.stamp
 	rm -rf results/demo
 	$(BIN)/pyro-vt run rooms --method fvt --method 1-mgvt --method ft --method nt \
 		--runs 10 --steps 3000 --out results/demo
+	$(BIN)/python examples/pendulum.py
 
 docs: $(VENV)/dev.stamp
 	$(BIN)/mkdocs build

@@ -17,7 +17,7 @@ def example(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize("name", ["heating", "plant", "study"])
+@pytest.mark.parametrize("name", ["heating", "pendulum", "plant", "study"])
 def test_examples_are_short_and_use_only_public_names(name):
     text = (EXAMPLES / f"{name}.py").read_text(encoding="utf-8")
     nodes = list(ast.walk(ast.parse(text)))
@@ -36,6 +36,13 @@ def test_the_plant_runs_from_a_log_to_an_export(example, tmp_path):
     assert saved.history.steps == 30
     assert "logged" not in saved.deployed  # It knows the thermostat for the author of the log.
     assert (module is None) == (agent.deployed in agent.sources.names)
+
+
+def test_the_pendulum_does_not_stay_with_a_first_rule_that_was_never_tried(example):
+    agent = example("pendulum").main(400)
+
+    # The first rule cannot hold this pendulum up, and earns about -600.
+    assert agent.evaluate(example("pendulum").heavier(), 2)["return"].mean() > -400
 
 
 def test_the_study_scores_every_method_on_every_run(example, tmp_path):

@@ -370,6 +370,7 @@ class Selector:
 
         TD errors count only against a deployed policy that has no trials, as after a change of the plant.
         A look-ahead may also rest on a gain that is credible in its model, if the trials lean the same way.
+        An untried source, deployed for being the first, yields to a tried one that is not credibly worse.
         """
         candidates, posterior, td = ranking.candidates, ranking.posterior, ranking.posterior.td
         counts = same(candidates, self.record.policies) @ self.record.trials.weight
@@ -393,7 +394,9 @@ class Selector:
         )
         promising = context.outlook.possible and context.outlook.gain * self.record.headroom(context) > 0
         fixed[AHEAD] = looked and renewable and promising
-        if len(credible := np.flatnonzero(fixed & tried & (log_odds > logit(self.settings.credibility)))):
+        standing = bool(tried[DEPLOYED]) or context.promised or self.logged or self.baseline is not None
+        needed = logit(self.settings.credibility) * np.where(standing | (candidates.kind != AS_IT_IS), 1, -1)
+        if len(credible := np.flatnonzero(fixed & tried & (log_odds > needed))):
             self.deployed = candidates.take([credible[log_odds[credible].argmax()]])
             if self.deployed.frozen[0]:
                 self.challenger = self._policies([np.intp(0)], 0, 1)
