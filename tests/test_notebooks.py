@@ -18,6 +18,7 @@ def test_a_notebook_runs_and_is_stored_with_small_outputs(path, size, tmp_path, 
     notebook = nbformat.read(path, as_version=4)
     assert all(cell.execution_count for cell in code_cells(notebook))
     assert path.stat().st_size < MOST_BYTES
+    assert "site-packages" not in path.read_text(encoding="utf-8")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     if size == "quick":
         monkeypatch.setenv("PYRO_VT_QUICK", "1")
