@@ -61,12 +61,13 @@ class ValueIteration:
     def carried(self, draws: Tensor) -> Tensor:
         """Give what each of some draws' errors in later states adds to its error in earlier ones.
 
-        Each draw follows its own best actions, which may be untried. Targets are of one step, because
-        longer ones share their noise, and the regression would count it as independent.
+        Targets are of one step: longer ones share their noise, which the regression counts as independent.
+        Every draw follows the mean's best actions. Its own would chain lucky untried ones, and on a long
+        horizon make the intervals ten times too wide.
         """
         model, optimal = replace(self.model, trace_decay=0.0), self.mean + self.shift
-        start = draws - draws.mean(0) + optimal
-        return self._change(model, start, self.batch, model.targets(optimal, self.batch))
+        start, greedy = draws - draws.mean(0) + optimal, self._greedy(optimal)
+        return self._change(model, start, greedy, model.targets(optimal, greedy))
 
     def value(self, weights: Tensor) -> Array:
         """Evaluate the policy that is greedy under `weights`, averaged over the visited states, by run."""
