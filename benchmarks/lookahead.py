@@ -8,6 +8,7 @@ episode where that is fixed. Every entrant meets the same episodes. Scores are k
 
 import argparse
 import copy
+import gc
 import itertools
 import math
 import sys
@@ -301,11 +302,13 @@ def speed(arguments: argparse.Namespace) -> None:
     agents = {f"lookahead={x}": vt.Agent(target.make(), target.sources, seed=0, lookahead=x) for x in (25, 0)}
     steps = {name: partial(agent.learn, 1) for name, agent in agents.items()}
     steps["SAC"], times = partial(sac.learn, 1, reset_num_timesteps=False), defaultdict(list)
+    gc.disable()
     for _, (name, step) in itertools.product(range(10), steps.items()):
         for _ in range(30 if name == "SAC" else 100):
             started = time.process_time()
             step()
             times[name].append(1_000 * (time.process_time() - started))
+    gc.enable()
     print(pd.DataFrame({name: pd.Series(x).describe([0.5, 0.99]) for name, x in times.items()}).round(1))
 
 

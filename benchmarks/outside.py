@@ -5,7 +5,7 @@
 AGENTS is a folder laid out as DLR-RM/rl-trained-agents is: ``algorithm/Task-v1_1/Task-v1.zip``. Nothing is
 trained. A run's score is the mean undiscounted return of its first episodes, and its regret is the best
 frozen source's score on the same episodes, less that. ``--tuning`` uses other changes and other seeds.
-LunarLander needs ``pip install Box2D pygame-ce``, and HalfCheetah ``pip install mujoco imageio``.
+LunarLander needs ``pip install "gymnasium[box2d]"``, and HalfCheetah ``pip install mujoco imageio``.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/trained.py [FAMILY ...] [--cache FOLDER]
 
 trains the missing sources, each from its own seed. `family` then describes an experiment on them.
-The horizons were fixed before any method ran. LunarLander needs ``pip install Box2D pygame-ce``, and
+The horizons were fixed before any method ran. LunarLander needs ``pip install "gymnasium[box2d]"``, and
 Reacher and Swimmer ``pip install mujoco imageio``.
 """
 

@@ -18,7 +18,8 @@ from timing import cells
 
 LEARNING = [steps.paper, steps.methods, steps.ddqn, steps.fvt, steps.ceiling, steps.sizes, steps.long]
 USUAL = [*LEARNING, uses.calls, uses.commands]
-SECTIONS = {section.__name__: section for section in [*USUAL, uses.workers, steps.returns, steps.million]}
+RARE = [uses.workers, steps.pauses, steps.returns, steps.million, steps.gpu]
+SECTIONS = {section.__name__: section for section in USUAL + RARE}
 
 
 def main() -> None:
@@ -27,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=f"sections:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help="By default all but the last three.")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="By default all but the last five.")
     names = parser.parse_args().sections
     if unknown := set(names) - SECTIONS.keys():
         parser.error(f"unknown sections {sorted(unknown)}; choose from {list(SECTIONS)}")

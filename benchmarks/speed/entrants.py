@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -34,6 +35,11 @@ Task = Callable[[int], Setup]
 def builtin(name: str) -> Task:
     """Draw targets and sources as an experiment on a built-in family does."""
     return lambda runs: vt.Family.builtin(name).setup([Seed(0, run) for run in range(runs)])
+
+
+def on_device(task: Task, device: str) -> Task:
+    """Keep a task's tensors on a device."""
+    return lambda runs: replace(task(runs), device=device)
 
 
 class Drift(gym.Env):

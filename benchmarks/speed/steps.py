@@ -1,12 +1,14 @@
 """The sections that time learning."""
 
+import gc
 import statistics
+import time
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
-from entrants import DOMAINS, DQN, builtin, call, loop, ours, sb3, stock_pyro, synthetic
+from entrants import DOMAINS, DQN, builtin, call, loop, on_device, ours, sb3, stock_pyro, synthetic
 from timing import Entrant, Figure, Work, cells, heading, race, row, started
 
 import pyro_vt as vt
@@ -110,6 +112,21 @@ def fvt() -> None:
             row(f"{name}, {text}", figures[text], figures["rival"])
 
 
+def pauses() -> None:
+    """The default method's longest step, until its window is full, without Python's garbage collection."""
+    heading("`fvt`: the longest of 10,000 steps, and the median")
+    for name in ("rooms", "cartpole"):
+        loop(builtin(name), "fvt").run(40)  # So that every import is done.
+        run, seconds = loop(builtin(name), "fvt").run, []
+        gc.disable()
+        for _ in range(10_000):
+            start = time.process_time()
+            run(1)
+            seconds.append(time.process_time() - start)
+        gc.enable()
+        cells([name, f"{1e3 * max(seconds):.0f} ms", "", f"{1e3 * statistics.median(seconds):.1f} ms", "", ""])
+
+
 def _to_the_ceiling(method: str) -> tuple[int | None, Figure]:
     """Find when the return of the episodes in progress, over 20 runs and `SMOOTHING` steps, suffices."""
 
@@ -175,6 +192,19 @@ def sizes() -> None:
         for method, rival in (("1-mgvt", "stock"), ("fvt", "sb3"), ("ddqn", "sb3")):
             if method in figures:
                 row(f"`{method}`, {text}", figures[method], figures.get(rival))
+
+
+def gpu() -> None:
+    """Steps on a GPU, beside the same on one core."""
+    heading('With `device="cuda"`, per step and run, beside one core')
+    tasks = {name: builtin(name) for name in DOMAINS} | {"299,164 weights": synthetic(hidden=(540, 540))}
+    cases = [("1-mgvt", name, runs) for name in DOMAINS for runs in (1, 20)]
+    cases += [("1-mgvt", "rooms", 200), ("1-mgvt", "299,164 weights", 1), ("ddqn", "cartpole", 200)]
+    cases += [("fvt", "rooms", runs) for runs in (1, 20, 200)]
+    for method, name, runs in cases:
+        total = 200 if method == "fvt" else None
+        entrants = {x: ours(on_device(tasks[name], x), method, runs, total=total) for x in ("cuda", "cpu")}
+        row(f"`{method}`, {name}, {runs} run{'s' * (runs > 1)}", *race(entrants).values())
 
 
 def long() -> None:
