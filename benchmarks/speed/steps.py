@@ -124,7 +124,9 @@ def pauses() -> None:
             run(1)
             seconds.append(time.process_time() - start)
         gc.enable()
-        cells([name, f"{1e3 * max(seconds):.0f} ms", "", f"{1e3 * statistics.median(seconds):.1f} ms", "", ""])
+        cells(
+            [name, f"{1e3 * max(seconds):.0f} ms", "", f"{1e3 * statistics.median(seconds):.1f} ms", "", ""]
+        )
 
 
 def _to_the_ceiling(method: str) -> tuple[int | None, Figure]:
