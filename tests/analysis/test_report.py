@@ -50,7 +50,7 @@ def test_the_report_stands_alone_and_names_stay_text(folder):
     assert "script" not in page.tags
     assert page.text.count(MARKUP) >= 5
     assert [link[:15] for link in page.links] == ["data:image/png;"] * 4
-    assert f"are {vt.Results.load(folder).diagnostics.residual_ratio.median():.1f} times" in page.text
+    assert f"are {vt.Results.load(folder).diagnostics.residual_ratio.median():.2g} times" in page.text
 
 
 def test_notebook_displays_keep_names_as_text(named, folder):

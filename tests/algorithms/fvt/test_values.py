@@ -228,7 +228,9 @@ def test_a_state_that_pays_one_for_ever_is_worth_five_narrowly(toys):
 
     values, usual = agent.q_values(0), np.bincount(env.taken).argmax()
     assert values.mean[usual] == pytest.approx(5, abs=0.1)
-    assert values.std[usual] < 0.2
+    # A mean reward over 1 - gamma, known at best from all the steps, and at worst from this action's.
+    errors = agent.model.noise.item() / np.sqrt([600, env.taken.count(usual)]) / (1 - 0.8)
+    assert errors[0] < values.std[usual] < errors[1]
     assert (abs(values.mean - 5) < 2 * values.std + 0.1).all()
 
 
