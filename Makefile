@@ -33,8 +33,8 @@ test-all: test .venv-lowest/ready.stamp
 	.venv-lowest/bin/pip install --quiet -c .venv-lowest/floors.txt -e ".[dev]"
 	touch $@
 
-$(BIN)/pip: .python-version
-	$(PYTHON) -m venv --clear $(VENV)
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/demo.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e .
