@@ -96,7 +96,7 @@ def _fvt_from_1(learner: State) -> State:
         own = {x: None if basis[x] is None else basis[x][run, None] for x in _FEATURES} | _unscaled(sources)
         own |= {"projection": basis["projection"], "weights": np.append(trust, correction).astype(np.float32)}
         snapshots.append([own if corrected else {}, {}])
-    return {"selectors": selectors, "snapshots": snapshots, "planned": [], "copy": None}
+    return {"selectors": selectors, "snapshots": snapshots, "copy": None}
 
 
 def _unscaled(sources: int) -> State:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_vt.algorithms.fvt.advice import Advice
 from pyro_vt.algorithms.fvt.lookahead import LookAhead
 from pyro_vt.algorithms.fvt.planning import PlannedPolicy
-from pyro_vt.algorithms.fvt.returns import AS_IT_IS, LOOKING_AHEAD, SPREAD, Context, Policies
+from pyro_vt.algorithms.fvt.returns import AS_IT_IS, CORRECTED, LOOKING_AHEAD, SPREAD, Context, Policies, same
 from pyro_vt.algorithms.fvt.selection import Selector
 from pyro_vt.algorithms.fvt.values import ValueBelief
 from pyro_vt.core.learner import Follower
@@ -31,7 +31,7 @@ class Deployment:
         policies: One for each run: a source, the mean of several, the logged controller's copy, or a snapshot
             of the correction.
         planned: By run, the look-ahead that improves on that policy, where one is deployed.
-        challengers: Each run's latest snapshot, or None.
+        challengers: Each run's latest snapshot, of the correction or the look-ahead, or None.
         logged: The copy of the logged controller, or None.
     """
 
@@ -43,7 +43,7 @@ class Deployment:
         self.logged: Source | None = None
         self.policies = [self.blend(run, selector.deployed) for run, selector in enumerate(selectors)]
         self.planned: dict[int, PlannedPolicy] = {}
-        self.challengers: list[Source | None] = [None] * len(selectors)
+        self.challengers: list[Source | PlannedPolicy | None] = [None] * len(selectors)
 
     def name(self, run: int) -> str:
         """Say what a run has deployed."""
@@ -56,32 +56,57 @@ class Deployment:
                 self.policies[run] = logged
                 if run in self.planned:
                     self.planned[run] = replace(self.planned[run], source=logged)
+            if isinstance(planned := self.challengers[run], PlannedPolicy) and planned.source is self.logged:
+                self.challengers[run] = replace(planned, source=logged)
         self.logged = logged
         for ahead in self.ahead:
             ahead.logged = self.logged
 
+    def challenge(self, run: int) -> None:
+        """Take the snapshot that a run's selector is about to try."""
+        selector = self.selectors[run]
+        if selector.challenger.kind[0] == CORRECTED:
+            self.challengers[run] = self.snapshot(run, selector.challenger, self.belief.mean()[run])
+        else:
+            self.challengers[run] = planned = self.ahead[run].snapshot(self.blend(run, selector.challenger))
+            selector.acting = selector.challenger = self._around(run, selector.challenger, planned)
+
     def renew(self, run: int) -> None:
-        """Follow a run's selector, which has deployed a blend, a look-ahead or its challenger."""
-        deployed = self.selectors[run].deployed
-        challenger = self.challengers[run] if deployed.frozen[0] else None
-        self.policies[run] = challenger or self.blend(run, deployed)
-        self.planned.pop(run, None)
-        if deployed.kind[0] == LOOKING_AHEAD:
-            self.look_ahead(run, self.ahead[run].snapshot(self.policies[run]))
+        """Follow a run's selector, which has deployed a blend or its challenger."""
+        self._follow(run, self.challengers[run] if self.selectors[run].deployed.frozen[0] else None)
+
+    def _follow(self, run: int, policy: Source | PlannedPolicy | None) -> None:
+        if isinstance(policy, PlannedPolicy):
+            self.look_ahead(run, policy)
+        else:
+            self.policies[run] = policy or self.blend(run, self.selectors[run].deployed)
+            self.planned.pop(run, None)
 
     def look_ahead(self, run: int, planned: PlannedPolicy) -> None:
-        """Deploy a look-ahead, described by the source that it follows, which rollouts may have changed."""
-        self.planned[run], source, selector = planned, planned.source, self.selectors[run]
-        own = [x is source for x in (*self.sources[run], self.logged)]
-        if any(own):
-            selector.deployed = selector.deployed._replace(members=np.eye(len(own))[[own.index(True)]])
-        self.policies[run] = source
+        """Deploy a snapshot of the look-ahead."""
+        self.planned[run], self.policies[run], selector = planned, planned.source, self.selectors[run]
+        selector.deployed = self._around(run, selector.deployed, planned).fixed()
 
-    def actions(self, run: int, obs: Array, allowed: Array | None, memory: Memory | None) -> Array:
-        """Give a run's packed actions for `obs` ``(n, size)``, where its source has that `memory`."""
+    def _around(self, run: int, policy: Policies, planned: PlannedPolicy) -> Policies:
+        """Describe a look-ahead by the source that it follows, which rollouts may have changed."""
+        own = [x is planned.source for x in (*self.sources[run], self.logged)]
+        return policy._replace(members=np.eye(len(own))[[own.index(True)]]) if any(own) else policy
+
+    def _memory(self, run: int, policy: Policies) -> Memory | None:
+        return self.belief.advisers.memories.of.get((run, int(policy.members.argmax())))
+
+    def actions(self, run: int, obs: Array, allowed: Array | None) -> Array:
+        """Give a run's packed actions for `obs` ``(n, size)``."""
+        memory = self._memory(run, self.selectors[run].deployed)
         if run in self.planned:
             return self.planned[run].actions(obs, allowed, memory)
         return actions_of(self.policies[run], self.spaces, obs, allowed, memory)
+
+    def trial_action(self, run: int, obs: Array, allowed: Array | None) -> Array:
+        """Give the action ``(1, ...)`` of the look-ahead's snapshot that a run is trying, in its `obs`."""
+        planned, memory = self.challengers[run], self._memory(run, self.selectors[run].challenger)
+        assert isinstance(planned, PlannedPolicy)
+        return planned.actions(obs[run, None], None if allowed is None else allowed[run, None], memory)
 
     def follower(self) -> Follower:
         """Follow what is deployed now, with memories that nothing else shares."""
@@ -90,8 +115,11 @@ class Deployment:
     def trial_values(self, run: int, advice: Advice) -> Tensor:
         """Give the values ``(actions,)`` of the snapshot that a run is trying, from the sources' advice."""
         selector = self.selectors[run]
-        deployed = selector.deployed.frozen[0] and selector.deployed.trained[0] == selector.acting.trained[0]
-        snapshot = ((None if deployed else self.challengers[run]) or self.policies[run]).q_network
+        source = (
+            self.policies[run] if same(selector.acting, selector.deployed)[0, 0] else self.challengers[run]
+        )
+        assert isinstance(source, Source)
+        snapshot = source.q_network
         assert isinstance(snapshot.q, CorrectedQ)
         assert advice.learned is not None
         inputs = snapshot.q.inputs(*(x[run, None].cpu() for x in (advice.inputs, *advice.learned)))
@@ -164,19 +192,27 @@ class Deployment:
         trusts = self.belief.basis.trusts(np.vstack([blend.members for blend in blends]))[:, :-1]
         return self.belief.tensor(np.pad(trusts, [(0, 0), (0, self.belief.q.size - trusts.shape[1])]))[None]
 
-    def _parts(self, source: Source | None, policy: Policies) -> State:
-        if source is None or not policy.frozen[0]:
+    def _parts(self, kept: Source | PlannedPolicy | None, policy: Policies) -> State:
+        if kept is None or not policy.frozen[0]:
             return {}
-        return {name: getattr(source.q, name) for name in self.belief.basis.fitted} | {
-            "weights": source.weights
-        }
+        if isinstance(kept, PlannedPolicy):
+            return kept.state_dict()
+        return {name: getattr(kept.q, name) for name in self.belief.basis.fitted} | {"weights": kept.weights}
+
+    def _restored(self, run: int, policy: Policies, parts: State) -> Source | PlannedPolicy | None:
+        if not parts or policy.kind[0] != LOOKING_AHEAD:
+            return self.snapshot(run, policy, **parts) if parts else None
+        ahead = self.ahead[run]
+        return PlannedPolicy.from_state(
+            parts, self.blend(run, policy), self.spaces, ahead.dynamics.reward, ahead.sources
+        )
 
     def state_dict(self) -> State:
         """Return the snapshots' own parts."""
-        each = zip(self.policies, self.challengers, self.selectors, strict=True)
+        deployed = (self.planned.get(run, policy) for run, policy in enumerate(self.policies))
+        each = zip(deployed, self.challengers, self.selectors, strict=True)
         return {
             "snapshots": [[self._parts(a, x.deployed), self._parts(b, x.challenger)] for a, b, x in each],
-            "planned": [[run, planned.state_dict()] for run, planned in sorted(self.planned.items())],
             "copy": self.logged and self.logged.actor.spec(),
         }
 
@@ -188,17 +224,5 @@ class Deployment:
             )
         for run, (deployed, challenger) in enumerate(state["snapshots"]):
             selector = self.selectors[run]
-            self.policies[run] = (
-                self.snapshot(run, selector.deployed, **deployed)
-                if deployed
-                else self.blend(run, selector.deployed)
-            )
-            self.challengers[run] = (
-                self.snapshot(run, selector.challenger, **challenger) if challenger else None
-            )
-        self.planned = {
-            run: PlannedPolicy.from_state(
-                own, self.policies[run], self.spaces, self.ahead[run].dynamics.reward, self.ahead[run].sources
-            )
-            for run, own in state["planned"]
-        }
+            self._follow(run, self._restored(run, selector.deployed, deployed))
+            self.challengers[run] = self._restored(run, selector.challenger, challenger)

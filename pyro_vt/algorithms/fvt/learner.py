@@ -178,7 +178,9 @@ class FVTLearner(QLearner):
         self._bar = np.array([x.bar for x in self.selectors])
         self._unbeaten = np.array([x.unbeaten for x in self.selectors])
         self._learning = (self._acting.kind == CORRECTED) & ~self._acting.frozen
-        self._looking = np.flatnonzero(self._acting.kind == LOOKING_AHEAD).tolist()
+        self._looking = np.flatnonzero((self._acting.kind == LOOKING_AHEAD) & ~self._acting.frozen).tolist()
+        self._fixed = np.flatnonzero(self._acting.snapshots(LOOKING_AHEAD)).tolist()
+        self._planned: tuple[Seen, Array] | None = None
         for run in self._looking:
             self.ahead[run].follow(self.deployment.blend(run, self.selectors[run].acting))
         self._weights: Tensor | None = None
@@ -265,7 +267,7 @@ class FVTLearner(QLearner):
                 self._weights = self.belief.mean() + self.deviations
             values = self.belief.q.combine(self._weights, *seen.inputs)[:, 0].cpu().numpy()
             scores = np.where(self._learning[:, None], values, scores)
-        for run in np.flatnonzero(self._acting.frozen).tolist():
+        for run in np.flatnonzero(self._acting.snapshots(CORRECTED)).tolist():
             scores[run] = self.deployment.trial_values(run, seen.advice).numpy()
         self._scored = seen, scores
         return scores
@@ -273,7 +275,13 @@ class FVTLearner(QLearner):
     @torch.no_grad()
     def act(self, obs: Array, allowed: Array | None) -> Array:
         self.memories.see(obs)
-        actions = self.advisers.codec.choose(scores := self._scores(self._look(obs, allowed)), allowed)
+        seen = self._look(obs, allowed)
+        actions = self.advisers.codec.choose(scores := self._scores(seen), allowed)
+        if self._fixed:
+            if self._planned is None or self._planned[0] is not seen:
+                each = [self.deployment.trial_action(run, obs, allowed) for run in self._fixed]
+                self._planned = seen, np.concatenate(each)
+            actions[self._fixed] = self._planned[1]
         for run in self._looking:
             state = obs[run], None if allowed is None else allowed[run], scores[run]
             actions[run] = self.ahead[run].act(*state, self.replay.total, softmax(self._unbeaten[run]))
@@ -318,9 +326,12 @@ class FVTLearner(QLearner):
         rebuild = self.replay.total >= self.next_rebuild and self.rebuilding.given is None
         if self.waiting >= due or rebuild:
             self.update(self.belief.batch(self.settings.refresh * period))
-        self._refit([run for run, ahead in enumerate(self.ahead) if ahead.is_due(self.replay)])
-        for run, ahead in enumerate(self.ahead):
-            ahead.upkeep(self.replay, in_use=run in self._looking, busy=rebuild or run in searched)
+        modelled = [ahead for ahead in self.ahead if ahead.run not in self._fixed]  # Those are slow enough.
+        self._refit([ahead.run for ahead in modelled if ahead.is_due(self.replay)])
+        for ahead in modelled:
+            ahead.upkeep(
+                self.replay, in_use=ahead.run in self._looking, busy=rebuild or ahead.run in searched
+            )
         if endings:
             self._advance(endings)
         if rebuild:
@@ -394,8 +405,8 @@ class FVTLearner(QLearner):
             )
         self._follow()
         for run in challenged:
-            snapshot = self.deployment.snapshot(run, self.selectors[run].challenger, self.belief.mean()[run])
-            self.deployment.challengers[run] = snapshot
+            self.deployment.challenge(run)
+            self._follow()  # A look-ahead's snapshot may follow another source.
         for run in endings:
             # In steady use, the mean explores better than a draw does, through the mellowmax.
             selector = self.selectors[run]
@@ -509,14 +520,10 @@ class FVTLearner(QLearner):
         self._seen = None
 
     def greedy(self, obs: Array, allowed: Array | None) -> Array:
-        actions = []
-        for run, rows in enumerate(obs):
-            deployed = self.selectors[run].deployed
-            memory = self.memories.of.get((run, int(deployed.members.argmax())))
-            actions.append(
-                self.deployment.actions(run, rows, None if allowed is None else allowed[run], memory)
-            )
-        return np.stack(actions)
+        each = enumerate(obs)
+        return np.stack(
+            [self.deployment.actions(run, x, None if allowed is None else allowed[run]) for run, x in each]
+        )
 
     def policy(self) -> Follower:
         return self.deployment.follower()

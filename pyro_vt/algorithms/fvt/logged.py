@@ -151,7 +151,7 @@ class LoggedController:
         informative = self.only(run, steps) is None
         if informative and ahead and ahead.useful:
             self._by_forecasts(run, in_use, context, steps)
-        elif in_use is None or replay.lived or selector.deployed.frozen[0]:
+        elif in_use is None or replay.lived or selector.deployed.snapshots(CORRECTED)[0]:
             return
         elif not (informative and deployment.outearns(run, deployment.blend(run, in_use))):
             selector.deployed = in_use
@@ -189,7 +189,7 @@ class LoggedController:
         if policies[held] is not selector.deployed:
             selector.deployed = policies[held]
             deployment.renew(run)
-        base = selector.leader if selector.deployed.frozen[0] else selector.deployed
+        base = selector.leader if selector.deployed.snapshots(CORRECTED)[0] else selector.deployed
         held = held or int(in_use is None)  # Without a controller to fall back on, the deployed one stays.
         for bold in (True, False):
             planned = ahead.snapshot(deployment.blend(run, base), bold=bold)

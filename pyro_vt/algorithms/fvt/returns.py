@@ -46,9 +46,16 @@ class Policies(NamedTuple):
     def unaided(self) -> Policies:
         """Put the blend that it improves on in each look-ahead's place."""
         looks = self.kind == LOOKING_AHEAD
-        return self._replace(
-            kind=np.where(looks, AS_IT_IS, self.kind), trained=np.where(looks, 1, self.trained)
-        )
+        kind, trained = np.where(looks, AS_IT_IS, self.kind), np.where(looks, 1, self.trained)
+        return self._replace(kind=kind, trained=trained, frozen=self.frozen & ~looks)
+
+    def fixed(self) -> Policies:
+        """Describe snapshots of them."""
+        return self._replace(frozen=np.ones_like(self.frozen))
+
+    def snapshots(self, kind: int) -> Array:
+        """Say which are snapshots of one kind of policy."""
+        return self.frozen & (self.kind == kind)
 
     def joined(self, *others: Policies) -> Policies:
         """Append others."""

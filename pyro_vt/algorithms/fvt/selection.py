@@ -1,8 +1,8 @@
 """Which candidate policy to try, and which to deploy.
 
 The candidates are each source, blends of those that have Q-values, and the corrected policy on each of
-the latter. A corrected policy keeps learning, so what gets deployed is a *snapshot* of it, which must
-first earn its place in trials of its own. Looking ahead is tried in place of the blend that it improves on.
+the latter. Looking ahead is tried in place of the blend that it improves on. It keeps learning, as a
+corrected policy does. So what gets deployed is a *snapshot* of either, which must earn its place in trials.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import cdist
-from scipy.special import expit, log_ndtr, logit, softmax
+from scipy.special import expit, log_ndtr, logit, ndtr, softmax
 
 from pyro_vt.algorithms.fvt.returns import (
     AS_IT_IS,
@@ -44,6 +44,8 @@ FAITH = 40.0
 """Trials of learning policies that halve the hope in them. Twice as many of any halve the head start."""
 SNAPSHOT_TRIALS = 8
 """Trials after which a deployed snapshot gets fewer. One that leads it, not credibly, gets twice this."""
+RENEWAL = 2.0
+"""The transitions multiply by this between snapshots of the look-ahead, whose trials are slow."""
 FAIR, KEEN = 0.15, 4.0
 """A model of this clarity has an even chance of a first trial. The rest counts so many deviations."""
 
@@ -192,7 +194,7 @@ class Selector:
 
         A look-ahead that has not `departed` from its blend was a trial of that blend.
         """
-        self.acting = self.acting if departed else self.acting.unaided()
+        self.acting = self.acting if departed or self.acting.frozen[0] else self.acting.unaided()
         learning = (self.acting.kind > AS_IT_IS) & ~self.acting.frozen
         trained = np.where(learning, context.trained, self.acting.trained)
         policy = self.acting._replace(trained=trained, step=np.array([context.step]))
@@ -303,17 +305,15 @@ class Selector:
         if context.promised or len(self.record):
             self.bar = level + (others if others > own else own - context.scale)
         whole = same(candidates.take([chosen]), self.record.policies)[0] & (self.record.trials.weight == 1)
-        if (
-            context.promised
-            and whole.any()
-            and same(candidates.take([chosen]), self.deployed)[0, 0]
-            and self.content > 0
-        ):
+        proven = whole.any() and same(candidates.take([chosen]), self.deployed)[0, 0] and self.content > 0
+        if context.promised and proven and not looks:
             self.bar = -HUGE  # Having earned its values, it is more likely in a hard episode than failing.
         if looks:
             self.acting = looking_ahead(
                 self.leader if learning[chosen] else candidates.take([chosen]), context
             )
+            if draw and not changed and self._worth_fixing(ranking, context):
+                self.acting = self.challenger = self.acting.fixed()
         else:
             self.acting = self._frozen_or_learning(chosen, ranking, ending if draw else None)
         return changed
@@ -341,6 +341,21 @@ class Selector:
         chance = self.record.headroom(context) * expit(2 * (log_ndtr(lead) - log_ndtr(-lead)))
         return bool(chance > (self.rng.random() if draw else 0.5))
 
+    def _worth_fixing(self, ranking: Ranking, context: Context) -> bool:
+        """Say whether looking ahead has been tried, and is credibly better than what is deployed.
+
+        That may also rest on a gain that is credible in its model, if the trials lean the same way.
+        """
+        tried, outlook = self.record.policies.kind == LOOKING_AHEAD, context.outlook
+        known = self.record.policies.joined(self.deployed)
+        latest = known.trained[known.snapshots(LOOKING_AHEAD)].max(initial=0)
+        if self.record.trials.weight @ tried < 0.5 or context.trained < RENEWAL * latest or not outlook.gain:
+            return False
+        lead = ranking.posterior.leads()[AHEAD, DEPLOYED]
+        return ndtr(lead) > self.settings.credibility or (
+            outlook.credible and min(lead, self._gain(ranking)) > 0
+        )
+
     def _frozen_or_learning(self, chosen: int, ranking: Ranking, ending: Ending | None) -> Policies:
         """Try a snapshot in a learning candidate's place, until it is known whether it should be deployed.
 
@@ -349,19 +364,16 @@ class Selector:
         policy, mean = ranking.candidates.take([chosen]), ranking.posterior.mean
         if policy.kind[0] == AS_IT_IS or ending is None:
             return policy
-        trials = same(self.deployed.joined(self.challenger), self.record.policies).sum(1)
-        if (
-            self.challenger.frozen[0]
-            and mean[CHALLENGER] > mean[DEPLOYED]
-            and trials[1] < 2 * SNAPSHOT_TRIALS
-        ):
+        both = self.deployed.joined(self.challenger)
+        trials, (deployed, challenger) = same(both, self.record.policies).sum(1), both.snapshots(CORRECTED)
+        if challenger and mean[CHALLENGER] > mean[DEPLOYED] and trials[1] < 2 * SNAPSHOT_TRIALS:
             return self.challenger
-        if self.deployed.frozen[0] and self.rng.random() < min(SNAPSHOT_TRIALS / (1 + trials[0]), 1) ** 2 / 2:
+        if deployed and self.rng.random() < min(SNAPSHOT_TRIALS / (1 + trials[0]), 1) ** 2 / 2:
             return self.deployed
         # A snapshot is taken only straight after a success, and where it stands a fair chance.
         succeeded = self.acting.kind[0] == CORRECTED and not (self.acting.frozen[0] or ending.failed)
         if succeeded and ranking.posterior.leads()[chosen, DEPLOYED] > 0.5:
-            self.challenger = policy._replace(members=self.acting.members, frozen=np.array([True]))
+            self.challenger = policy._replace(members=self.acting.members).fixed()
             return self.challenger
         return policy
 
@@ -369,7 +381,7 @@ class Selector:
         """Deploy any policy that has stopped changing, has been tried, and is credibly better.
 
         TD errors count only against a deployed policy that has no trials, as after a change of the plant.
-        A look-ahead may also rest on a gain that is credible in its model, if the trials lean the same way.
+        A look-ahead was credibly better when its snapshot was taken, so that has only to stay ahead.
         An untried source, deployed for being the first, yields to a tried one that is not credibly worse.
         """
         candidates, posterior, td = ranking.candidates, ranking.posterior, ranking.posterior.td
@@ -379,21 +391,14 @@ class Selector:
         failure[DEPLOYED] = 0
         leads = posterior._replace(mean=posterior.mean - failure / (2 * counts + 2)).leads()[:, DEPLOYED]
         fixed = ((candidates.kind == AS_IT_IS) | candidates.frozen) & ~same(candidates, self.deployed)[:, 0]
-        looked = self.record.trials.weight @ (self.record.policies.kind == LOOKING_AHEAD) >= 0.5
-        tried = (counts >= 0.5) | (candidates.kind == LOOKING_AHEAD)
+        tried = counts >= 0.5
         log_odds = (
             log_ndtr(leads)
             - log_ndtr(-leads)
             + (td - td[DEPLOYED]) * ~tried[DEPLOYED] * (candidates.members[:, -1] == 0)
         )
-        if context.outlook.credible and min(leads[AHEAD], self._gain(ranking)) > 0:
-            log_odds[AHEAD] = HUGE
-        # Each newer model is nearly the same policy, and is taken only now and then.
-        renewable = (
-            self.deployed.kind[0] != LOOKING_AHEAD or context.trained >= 1.5 * self.deployed.trained[0]
-        )
-        promising = context.outlook.possible and context.outlook.gain * self.record.headroom(context) > 0
-        fixed[AHEAD] = looked and renewable and promising
+        if self.challenger.snapshots(LOOKING_AHEAD)[0] and posterior.leads()[CHALLENGER, DEPLOYED] > 0:
+            log_odds[CHALLENGER] = HUGE
         standing = bool(tried[DEPLOYED]) or context.promised or self.logged or self.baseline is not None
         needed = logit(self.settings.credibility) * np.where(standing | (candidates.kind != AS_IT_IS), 1, -1)
         if len(credible := np.flatnonzero(fixed & tried & (log_odds > needed))):
@@ -414,7 +419,7 @@ class Selector:
     def snapshot(self, context: Context) -> Policies:
         """Describe the corrected policy as it stands."""
         row = np.flatnonzero(self.kind == CORRECTED)[self.component]
-        return self._policies([row], context.step, context.trained)._replace(frozen=np.array([True]))
+        return self._policies([row], context.step, context.trained).fixed()
 
     def state_dict(self) -> State:
         """Return the candidates, the trials and what was last inferred from them."""
