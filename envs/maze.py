@@ -6,8 +6,10 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -146,6 +148,63 @@ class Maze(ScalarEnv):
             canvas.line((x, y), end, 0.04, base.FAINT)
         canvas.disc((x, y), 0.2, base.AGENT)
         return canvas.pixels
+
+
+class MazeBatch:
+    """One episode in each of many `Maze`s, stepped at once in NumPy, as `RoomsBatch` does for rooms."""
+
+    _BORDER = math.ceil(REACH) + 1
+
+    def __init__(self, envs: Sequence[Maze]) -> None:
+        self.envs, layouts = envs, list({env.layout: None for env in envs})
+        self._mazes = np.array([layouts.index(env.layout) for env in envs])
+        width, height = np.max([layout.size for layout in layouts], 0) + 2 * self._BORDER
+        self._tiles = np.full((len(layouts), width, height), ord(WALL), np.uint8)
+        for tiles, layout in zip(self._tiles, layouts, strict=True):
+            for kind in (FLOOR, GOAL):
+                tiles[*np.transpose(layout.tiles(kind)) + self._BORDER] = ord(kind)
+
+    def reset(self) -> NDArray[np.float64]:
+        """Start every episode, and return the observations."""
+        self.state = np.array([env._start() for env in self.envs]).T
+        return self._observe(self._mazes, *self.state)
+
+    def step(self, live: NDArray[Any], actions: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+        """See `RoomsBatch.step`."""
+        mazes, (x, y, heading) = self._mazes[live], self.state[:, live]
+        dx, dy, turn = NOISE * self.envs[0].np_random.standard_normal((len(live), 3)).T
+        stride = STRIDE * (actions == 0)
+        dx, dy = dx + stride * np.cos(heading), dy + stride * np.sin(heading)
+        direction = np.arctan2(dy, dx)
+        travel = np.minimum(np.hypot(dx, dy), self._cast(mazes, x, y, direction)[0] - CLEARANCE).clip(0)
+        moved = x + travel * np.cos(direction), y + travel * np.sin(direction)
+        tile = self._tile(mazes, *moved)
+        heading = (heading + turn + np.take([0, TURN, -TURN], actions)) % math.tau
+        self.state[:, live] = state = np.vstack([np.where(tile == ord(WALL), (x, y), moved), heading])
+        arrived = tile == ord(GOAL)
+        return self._observe(mazes[~arrived], *state[:, ~arrived]), arrived.astype(float), arrived
+
+    def _observe(self, mazes: Any, x: Any, y: Any, heading: Any) -> NDArray[np.float64]:
+        rays = self._cast(mazes, x, y, np.add.outer(BEARINGS, heading))
+        return np.vstack([x, y, np.cos(heading), np.sin(heading), *rays]).T
+
+    def _tile(self, mazes: Any, x: Any, y: Any) -> NDArray[np.uint8]:
+        _, width, height = self._tiles.shape
+        column, row = ((place + self._BORDER).astype(np.intp) for place in (x, y))
+        return self._tiles.take((mazes * width + column) * height + row)
+
+    def _cast(self, mazes: Any, x: Any, y: Any, angles: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Look at the tile beyond each grid line that a ray crosses. Give its length, and any goal met."""
+        start, towards = (x, y), (np.cos(angles), np.sin(angles) + 1e-300)
+        length, to_goal = np.full((2, *angles.shape), REACH)
+        for axis, lines in product(range(2), range(math.ceil(REACH))):
+            sign, centre = np.sign(towards[axis]), np.floor(start[axis]) + 0.5
+            far = np.minimum((centre + sign * (lines + 0.5) - start[axis]) / towards[axis], REACH)
+            places = [centre + sign * (lines + 1), start[1 - axis] + far * towards[1 - axis]]
+            tile = self._tile(mazes, places[axis], places[1 - axis])
+            np.minimum(length, far, out=length, where=tile == ord(WALL))
+            np.minimum(to_goal, far, out=to_goal, where=tile == ord(GOAL))
+        return length, to_goal < length
 
 
 @dataclass(frozen=True)

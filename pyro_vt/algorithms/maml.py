@@ -21,9 +21,10 @@ from pyro_vt.core.seeds import Streams
 from pyro_vt.core.settings import Settings
 from pyro_vt.core.spaces import Array, Spaces
 from pyro_vt.envs import TaskDistribution
+from pyro_vt.envs.maze import Maze, MazeBatch
 from pyro_vt.envs.rooms import Rooms, RoomsBatch
 
-VECTORISED: dict[type, Callable[[Sequence[Any]], Any]] = {Rooms: RoomsBatch}
+VECTORISED: dict[type, Callable[[Sequence[Any]], Any]] = {Rooms: RoomsBatch, Maze: MazeBatch}
 """For an environment's class, a stand-in for `_InTurn` that steps all episodes at once."""
 
 

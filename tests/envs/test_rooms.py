@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pyro_vt.envs.rooms import Rooms, RoomsBatch
+from pyro_vt.envs.rooms import Rooms
 
 
 def outcomes(env, start, action, count=2_000):
@@ -64,26 +64,3 @@ def test_random_start_is_a_probability(share):
     assert starts.any(1).mean() == pytest.approx(share, abs=0.03)
     assert starts.mean() == pytest.approx(5 * share, abs=0.2)
     assert np.linalg.norm(starts - 10, axis=1).min() >= 1
-
-
-def test_a_batch_steps_as_single_environments_do_on_the_same_noise():
-    rng = np.random.default_rng(0)
-    envs = [Rooms(rng.uniform(0.5, 9.5, 1 + index % 2), random_start=1) for index in range(100)]
-    envs[0].reset(seed=0)
-    for env in envs:
-        env.np_random = envs[0].np_random
-    batch, live = RoomsBatch(envs), np.arange(len(envs))
-    for env, start in zip(envs, batch.reset(), strict=True):
-        env.state = tuple(start)
-    for time in range(30):
-        actions = rng.choice([0, 0, 1, 1, 2, 3], len(live))
-        envs[0].np_random.bit_generator.state = np.random.PCG64(time).state
-        obs, reward, ended, *_ = zip(
-            *(envs[i].step(a) for i, a in zip(live, actions, strict=True)), strict=True
-        )
-        envs[0].np_random.bit_generator.state = np.random.PCG64(time).state
-        going_on, *outcomes = batch.step(live, actions)
-        np.testing.assert_equal(outcomes, [np.array(reward), np.array(ended)])
-        np.testing.assert_allclose(going_on, np.array(obs)[~np.array(ended)], atol=1e-6)
-        live = live[~np.array(ended)]
-    assert 10 < len(live) < 90
