@@ -87,7 +87,7 @@ def _fvt_from_1(learner: State) -> State:
                 kind < 0,
                 step.astype(int),
             ],
-            "trials": [np.zeros_like(weight), change, np.ones_like(weight), weight],
+            "trials": [np.zeros_like(weight), change, np.ones_like(weight), weight, weight > 0],
             "counts": [record["total"], float(weight @ kind)],
         }
         deployed = [trust[:-1], int(corrected), count if corrected else 1, corrected, count]

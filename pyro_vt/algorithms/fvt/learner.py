@@ -112,6 +112,7 @@ class FVTLearner(QLearner):
     @np.errstate(all="ignore")
     def __init__(self, setup: Setup, settings: FVTSettings) -> None:
         super().__init__(setup, settings)
+        torch.broadcast_shapes(())  # Its first call imports SymPy, for which no step should wait.
         count = len(sources_of(setup, 0))
         self.advisers = Advisers(setup)
         self.memories = self.advisers.memories
@@ -216,11 +217,12 @@ class FVTLearner(QLearner):
         (units, fit), horizon = self._fit(), self.trials.horizon
         weights, offset = reference_of(units, fit, self.advisers.valued, self.setup.gamma)
         length, gap = np.minimum(horizon, self.errors.episode_length()), self.belief.model.gap.cpu().numpy()
-        scale = length * self.errors.reward_size()
+        stake = scale = length * self.errors.reward_size()
         if promised := self.advisers.promising:
             # A shortfall means little unless it stands out from what TD errors add up to in a trial anyway.
             noise = np.sqrt(length * units.error[:, self.advisers.valued].min(1))
-            scale = np.maximum(np.clip(self.belief.size, gap, gap * horizon / 2), NOISES * noise)
+            stake = np.clip(self.belief.size, gap, gap * horizon / 2)
+            scale = np.maximum(stake, NOISES * noise)
         td, most = self._td(units), self.errors.rewards[:, 1]
         ceiling = np.where(
             (most > 0) & (not self.trials.per_time), most / max(1 - self.trials.gamma, 1e-3), HUGE
@@ -232,6 +234,7 @@ class FVTLearner(QLearner):
                 weights[run],
                 offset[run],
                 td[run],
+                stake[run] if 0 < stake[run] < HUGE else 1.0,
                 scale[run] if 0 < scale[run] < HUGE else 1.0,
                 promised,
                 promised and bool(self.errors.terminates[run]),
@@ -336,7 +339,8 @@ class FVTLearner(QLearner):
             self._advance(endings)
         if rebuild:
             self._rebuild(distil=0 < self.settings.handover <= self.replay.lived, at_once=False)
-        self.rebuilding.turn()
+        if not (rebuild and len(self.belief.window) > PIECE):  # That step has done enough.
+            self.rebuilding.turn()
 
     def _account(self, steps: Steps, advice: Advice) -> Array:
         """Enter a step in each run's budget, and say which runs must go back to the baseline."""
@@ -393,11 +397,11 @@ class FVTLearner(QLearner):
             if ending and ending.trial and selector.credit(ending.trial, context, departed=departed):
                 self.errors.fade(run)
             # What is left of an episode makes a poor trial, so it goes to the most probable candidate.
-            fresh, challenger = self.trials.whole[run] or not self.trials.episodic[run], selector.challenger
+            fresh, challenger = self.trials.is_fresh(run), selector.challenger
             if self.budgets:
                 self.budgets[run].guess = SPREAD * context.scale
             allowance = self.budgets[run].allowance if self.budgets else HUGE
-            if selector.advance(ending, context, allowance, draw=draw and bool(fresh)):
+            if selector.advance(ending, context, allowance, draw=draw and fresh):
                 self.deployment.renew(run)
             self.trials.measure_by(run, context.weights, context.offset, context.scale)
             challenged += [run] * bool(
@@ -589,12 +593,14 @@ class FVTLearner(QLearner):
     def returns_model(self, run: int = 0) -> Callable[[], Tensor]:
         """Return the Pyro model of a run's returns, given its trials so far."""
         selector = self.selectors[run]
-        return partial(selector.model, selector.evidence(self.contexts([run])[run])[0])
+        return partial(selector.model, selector.evidence(self.contexts([run])[run], selector.record)[0])
 
     def advantage_draws(self, count: int) -> Array:
         """Draw how far each source's return exceeds the deployed policy's, ``(count, sources)``, in run 0."""
         selector = self.selectors[0]
-        mean, covariance, *_ = infer_returns(selector.model, selector.evidence(self.contexts([0])[0])[0])
+        mean, covariance, *_ = infer_returns(
+            selector.model, selector.evidence(self.contexts([0])[0], selector.record)[0]
+        )
         draws = (
             self.setup.seeds[0].rng("inspection").multivariate_normal(mean, covariance, count, method="eigh")
         )

@@ -1,6 +1,6 @@
 """Natural-gradient steps, which for a conjugate model have a closed form."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from pyro_vt.models import Regression
 
 STEP_SIZE = 0.8
 """How far an old target moves toward its new value. Whole steps can cycle when features are coarse."""
+ROWS = 512
+"""Rows that are multiplied at once, which then stay in the cache."""
 
 
 def regression_in(sites: Mapping[str, Any]) -> Regression | None:
@@ -24,13 +26,37 @@ def regression_in(sites: Mapping[str, Any]) -> Regression | None:
     return sites["td"]["infer"].get("regression") if plain and list(sites) == [SITE, "td"] else None
 
 
-def covariance_root(regression: Regression, heads: int, scale: float) -> tuple[Tensor, Tensor]:
+def _by_head(
+    features: Tensor, head: Tensor, dtype: torch.dtype
+) -> Iterator[tuple[tuple[int, int], Tensor, Tensor]]:
+    """Yield each run and head that has any rows, with some of those and their features."""
+    for run, own in enumerate(head):
+        for each in own.unique().tolist():
+            for rows in (own == each).nonzero()[:, 0].split(ROWS):
+                yield (run, each), rows, features[run].index_select(0, rows).to(dtype)
+
+
+class Gram:
+    """The products of a regression's features, by run and head, summed over its first so many `rows`."""
+
+    def __init__(self) -> None:
+        self.rows, self.products = 0, dict[tuple[int, int], Tensor]()
+
+    def add(self, features: Tensor, head: Tensor) -> None:
+        """Take in the next rows."""
+        self.rows += head.shape[1]
+        for key, _, own in _by_head(features, head, torch.float64):
+            self.products[key] = own.T @ own + self.products.get(key, 0)
+
+
+def covariance_root(regression: Regression, heads: int, scale: float, gram: Gram) -> tuple[Tensor, Tensor]:
     """Factorise the covariance of a ridge regression's weights, in float64.
 
     Args:
         regression: The data.
         heads: The number of separate regressions.
         scale: The prior standard deviation of a weight.
+        gram: Of any of its rows that have been summed already. It is given the rest.
 
     Returns:
         An upper square root of each, ``(runs, heads, width, width)``, and the log determinant of them all.
@@ -38,24 +64,24 @@ def covariance_root(regression: Regression, heads: int, scale: float) -> tuple[T
     runs, _, width = regression.features.shape
     identity = torch.eye(width, dtype=torch.float64, device=regression.head.device)
     root, log_det = (scale * identity).float().repeat(runs, heads, 1, 1), identity.new_zeros(runs)
-    for run in range(runs):
-        for head in regression.head[run].unique().tolist():
-            features = regression.features[run, regression.head[run] == head].double()
-            features *= scale / regression.noise[run].double()
-            lower = torch.linalg.cholesky_ex(torch.addmm(identity, features.T, features)).L
-            root[run, head] = scale * torch.linalg.solve_triangular(lower, identity, upper=False).T
-            log_det[run] -= 2 * lower.diagonal().log().sum()
+    gram.add(regression.features[:, gram.rows :], regression.head[:, gram.rows :])
+    for (run, head), products in gram.products.items():
+        precision = identity.addcmul(products, (scale / regression.noise[run].double()) ** 2)
+        lower = torch.linalg.cholesky_ex(precision).L
+        root[run, head] = scale * torch.linalg.solve_triangular(lower, identity, upper=False).T
+        log_det[run] -= 2 * lower.diagonal().log().sum()
     return root, log_det
 
 
 def fitted_to(values: Tensor, regression: Regression, root: Tensor) -> Tensor:
     """Regress `values` ``(runs, k, n)`` on the features, giving weights ``(runs, k, heads, width)``."""
     (runs, count, _), (heads, width) = values.shape, root.shape[1:3]
-    values, total = values / regression.noise.unsqueeze(-1), root.new_zeros(runs, heads, count, width)
-    features = (regression.features / regression.noise.unsqueeze(-1)).to(root)
-    for head in regression.head.unique().tolist():
-        total[:, head] = (values * (regression.head == head).unsqueeze(1)).to(root) @ features
-    return (total @ root @ root.mT).transpose(1, 2)
+    noise = regression.noise.unsqueeze(-1).to(values)
+    total, scaled = values.new_zeros(runs, heads, count, width), values / noise
+    for (run, head), rows, features in _by_head(regression.features, regression.head, values.dtype):
+        total[run, head] += scaled[run].index_select(1, rows) @ features
+    root = root.to(values)
+    return (total / noise.unsqueeze(-1) @ root @ root.mT).transpose(1, 2)
 
 
 class NaturalGradient(PyroOptim):
@@ -66,12 +92,13 @@ class NaturalGradient(PyroOptim):
 
     Attributes:
         targets: Those that the guide stands on, by run and row.
-        afresh: Has the next step, which must be given every row, solve for them all again.
+        afresh: If set, the next step must be given every row, and solves for them all again.
     """
 
     def __init__(self, guide: RegressionGuide) -> None:
         super().__init__(torch.optim.SGD, {})  # `SVI` takes only this class, which must wrap one of Torch's.
-        self.guide, self.afresh = guide, False
+        self.guide = guide
+        self.afresh: Gram | None = None
         self.targets = guide.loc.new_zeros(len(guide.loc), 0)
 
     @torch.inference_mode()
@@ -83,7 +110,7 @@ class NaturalGradient(PyroOptim):
                 'factor at every step. For any other model, give the agent a guide, such as guide="diagonal".'
             )
         if self.afresh:
-            self._solve(regression)
+            self._solve(regression, self.afresh)
         else:
             self._step(regression)
 
@@ -128,17 +155,17 @@ class NaturalGradient(PyroOptim):
         guide.trace -= gain.square().sum((1, 2, 3))
         guide.log_det -= 2 * lower.diagonal(dim1=-2, dim2=-1).log().sum((1, 2))
 
-    def _solve(self, regression: Regression) -> None:
+    def _solve(self, regression: Regression, gram: Gram) -> None:
         """Start again, as when the features have changed. A new row's target starts at the prior's value."""
         guide, known = self.guide, self.targets.shape[1]
         trust = guide.trusts.take_along_dim(guide.fitted[:, None, None], 1)
         self.targets = torch.cat([self.targets, (regression.bases[:, known:] * trust).sum(-1)], 1)
-        root, log_det = covariance_root(regression, guide.heads, guide.scale)
+        root, log_det = covariance_root(regression, guide.heads, guide.scale, gram)
         observed = torch.cat([regression.bases.mT, self.targets.unsqueeze(1)], 1)
-        fits = fitted_to(observed.double(), regression, root.double())
+        fits = fitted_to(observed.double(), regression, root)
         guide.root.copy_(root), guide.log_det.copy_(log_det), guide.trace.copy_(root.square().sum((1, 2, 3)))
         guide.base_fits.copy_(fits[:, :-1]), guide.loc.copy_(fits[:, -1])
-        self.afresh = False
+        self.afresh = None
 
     def get_state(self) -> State:
         """Return the targets."""

@@ -1,5 +1,6 @@
 """The belief about returns: a run's record of trials, and the posterior that `ReturnsModel` gives it."""
 
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ LUCK = 0.6
 """How much of a trial's advantage its first and last states may still explain, in amplitudes."""
 CHANGED = 3
 """So many trials in a row, each so many standard deviations from the earlier ones, show a changed plant."""
+RELUCTANCE, FORGIVEN = 2.0, 0.05
+"""Log odds for each stake that learning has lost beyond the first, and the stakes that a trial forgives."""
 GRID = np.geomspace(2.0**-7, 2.0**5, 25)
 """Multiples of the guess at which those two are integrated."""
 HUGE = 1e100
@@ -103,7 +106,8 @@ class Context(NamedTuple):
         weights: Of the sources' values in the reference value.
         offset: Of that value.
         td: The log likelihood of the TD errors under each source, and under none.
-        scale: The return that is at stake in an episode.
+        stake: The return that is at stake in an episode.
+        scale: That, or more where luck alone moves a return by more.
         promised: Whether the reference value is the return that the sources expect.
         anchored: Whether a termination has also fixed its level, which is otherwise fitted to the rewards.
         ceiling: What the greatest reward so far would add up to at every step, if that is positive.
@@ -115,6 +119,7 @@ class Context(NamedTuple):
     weights: Array
     offset: float
     td: Array
+    stake: float
     scale: float
     promised: bool
     anchored: bool
@@ -134,9 +139,8 @@ class Record:
 
     def __init__(self, example: Policies) -> None:
         self.policies, self.total, self.practice = example.take(slice(0)), 0, 0.0
-        self.trials = Trial(
-            np.zeros(0), np.zeros((0, example.members.shape[1] - 1)), np.zeros(0), np.zeros(0)
-        )
+        none, change = np.zeros(0), np.zeros((0, example.members.shape[1] - 1))
+        self.trials = Trial(none, change, none, none, none > 0)
 
     def __len__(self) -> int:
         return len(self.policies.kind)
@@ -152,8 +156,9 @@ class Record:
         self.practice += float(trial.weight @ (policy.kind == CORRECTED))
         self.policies = self.policies.joined(policy)
         self.trials = Trial._make(map(np.concatenate, zip(self.trials, trial, strict=True)))
-        own, rows, changed = np.flatnonzero(same(self.policies, policy)), np.arange(len(self)), False
-        if policy.kind[0] == AS_IT_IS and len(own) > 2 * CHANGED:
+        own = np.flatnonzero(same(self.policies, policy)[:, 0] & self.trials.fresh)
+        rows, changed = np.arange(len(self)), False
+        if policy.kind[0] == AS_IT_IS and trial.fresh[0] and len(own) > 2 * CHANGED:
             earlier, latest = np.split(
                 self.trials.advantage(context.weights, context.offset)[own], [-CHANGED]
             )
@@ -164,13 +169,19 @@ class Record:
         elif len(rows) > MOST_TRIALS:
             learned = (self.policies.kind > AS_IT_IS) & ~same(self.policies, kept)[:, 0]
             crowd = np.where(learned, learned.sum(), same(self.policies, self.policies).sum(1))
-            rows = np.delete(rows, crowd.argmax())
+            rows = np.delete(rows, (crowd + ~self.trials.fresh / 2).argmax())
         self.keep(rows)
         return changed
 
     def keep(self, rows: Array) -> None:
         """Forget the other trials."""
         self.policies, self.trials = self.policies.take(rows), Trial._make(x[rows] for x in self.trials)
+
+    def fresh(self) -> Record:
+        """Give the record without the trials that took over in the middle of an episode."""
+        record = copy(self)
+        record.keep(self.trials.fresh)
+        return record
 
     def advantages(self, context: Context) -> tuple[Array, float]:
         """Give each trial's advantage, and the mean one of the best blend."""
@@ -200,6 +211,16 @@ class Record:
         lead = self.trials.earned / self.trials.share - context.ceiling
         lead = np.maximum(lead, self.advantages(context)[0]) if context.anchored else lead
         return float(np.clip(-self._best(lead, self.policies, -HUGE) / (SPREAD**2 * context.scale), 0, 1))
+
+    def reluctance(self, kind: int, context: Context) -> float:
+        """Give the log odds against trying a kind of policy that learns, for what its mistakes can cost.
+
+        They grow with what its trials have lost beside the best blend, and where luck outweighs the stake.
+        """
+        advantage = np.nan_to_num(self.trials.advantage(context.weights, context.offset)).clip(-HUGE, HUGE)
+        lost = self.trials.share * (self._best(advantage, self.policies, 0.0) - advantage)
+        debt = lost @ (self.policies.kind == kind) / context.stake - 1 - FORGIVEN * self.total
+        return RELUCTANCE * float(max(debt, 0) + np.log(context.scale / context.stake))
 
     def luck(self, context: Context) -> Array:
         """Standardise each source's values at the trials' ends, which the reference may weigh wrongly."""

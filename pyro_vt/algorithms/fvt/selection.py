@@ -204,7 +204,7 @@ class Selector:
         """Describe one source, or after them the logged controller's copy."""
         return self._policies([np.intp(position)], context.step, 1)
 
-    def evidence(self, context: Context) -> tuple[Evidence, Policies, float, float]:
+    def evidence(self, context: Context, record: Record) -> tuple[Evidence, Policies, float, float]:
         """Gather the model's argument, its candidates, the advantage that it measures from, and the scale.
 
         An untried policy is expected to earn what the sources' values say, where they say anything and the
@@ -218,20 +218,20 @@ class Selector:
         present = looking_ahead(self.leader, context).joined(self.deployed, self.challenger)
         present = present._replace(step=np.full(3, context.step))
         candidates = self._policies(rows, context.step, context.trained).joined(present)
-        (advantage, level), scale = self.record.advantages(context), context.scale
+        (advantage, level), scale = record.advantages(context), context.scale
         if context.promised:
             level, scale = max(level - scale, 0), max(scale, -level)
         else:
             level += SPREAD**2 * scale
-        everyone = candidates.joined(self.record.policies)
+        everyone = candidates.joined(record.policies)
         fields = (
             *everyone,
             context.outlook.expected(everyone),
             np.append(self.log_prior[rows], [0, 0, 0]),
             candidates.members @ context.td,
             advantage - level,
-            self.record.trials.weight,
-            self.record.luck(context),
+            record.trials.weight,
+            record.luck(context),
             self.agreement,
             max(SPREAD * scale, SPREAD * np.std(np.append(advantage, level))),
         )
@@ -247,7 +247,7 @@ class Selector:
         Trying a policy that is still learning also teaches it, which its returns so far do not show. So it
         gets a bonus where the sources fall far short of their own values, and is held back where they do not.
         """
-        evidence, candidates, level, scale = self.evidence(context)
+        evidence, candidates, level, scale = self.evidence(context, self.record)
         posterior, learning = infer_returns(self.model, evidence), candidates.kind == CORRECTED
         shortfall = np.clip(-posterior.mean / scale, 0, 1) * context.promised
         hope = self.settings.hope * scale * FAITH / (FAITH + self.record.practice)
@@ -255,9 +255,12 @@ class Selector:
         tried = same(candidates, self.record.policies.unaided()).any(1) & blends
         self.content = max(1 - 2 * float(shortfall[tried if tried.any() else blends].min()), 0)
         head_start = self.settings.head_start / (1 + self.record.total / (2 * FAITH))
+        held_back = head_start * self.content + self.record.reluctance(CORRECTED, context)
+        # The prior speaks of differences within the stake, and says less of the larger ones that luck shows.
+        log_prior = posterior.log_prior * (1 + self.content) * context.stake / context.scale
         hopeful = posterior._replace(
             mean=posterior.mean + learning * (hope * shortfall**2 - (1 - self.content) * SPREAD * scale),
-            log_prior=posterior.log_prior * (1 + self.content) - learning * head_start * self.content,
+            log_prior=log_prior - learning * held_back,
         )
         chances = hopeful.best(LISTED, self.settings.greed)
         self.unbeaten, self.uncorrected = (
@@ -283,7 +286,8 @@ class Selector:
             draw: Otherwise the most probable candidate is next.
         """
         candidates, posterior, level, chances, _ = ranking = self.rank(context)
-        changed, learning = self._deploy(ranking, context), candidates.kind[LISTED] > AS_IT_IS
+        news = ending is None or (ending.trial is not None and ending.trial.fresh[0])
+        changed, learning = news and self._deploy(ranking, context), candidates.kind[LISTED] > AS_IT_IS
         if self.baseline is not None:
             affordable = posterior.risks(self.baseline)[LISTED] <= allowance
             chances = (chances + 1e-200) * (affordable | (np.arange(len(chances)) == self.baseline))
@@ -338,7 +342,8 @@ class Selector:
         lead = self._gain(ranking) + KEEN * (outlook.clarity - FAIR)
         if ranking.candidates.kind[chosen] == CORRECTED:
             lead = min(lead, ranking.hopeful.leads()[AHEAD, chosen])
-        chance = self.record.headroom(context) * expit(2 * (log_ndtr(lead) - log_ndtr(-lead)))
+        log_odds = 2 * (log_ndtr(lead) - log_ndtr(-lead)) - self.record.reluctance(LOOKING_AHEAD, context)
+        chance = self.record.headroom(context) * expit(log_odds)
         return bool(chance > (self.rng.random() if draw else 0.5))
 
     def _worth_fixing(self, ranking: Ranking, context: Context) -> bool:
@@ -384,10 +389,14 @@ class Selector:
         A look-ahead was credibly better when its snapshot was taken, so that has only to stay ahead.
         An untried source, deployed for being the first, yields to a tried one that is not credibly worse.
         """
-        candidates, posterior, td = ranking.candidates, ranking.posterior, ranking.posterior.td
-        counts = same(candidates, self.record.policies) @ self.record.trials.weight
-        # A snapshot may fail from starts that its few trials did not have, so it is given half a failure.
-        failure = (posterior.mean - posterior.mean.min()).clip(max=context.scale) * candidates.frozen
+        candidates, posterior, record = ranking.candidates, ranking.posterior, self.record.fresh()
+        if len(record) < len(
+            self.record
+        ):  # The others say how to get unstuck, not what a whole episode earns.
+            posterior = infer_returns(self.model, self.evidence(context, record)[0])
+        counts, td = same(candidates, record.policies) @ record.trials.weight, posterior.td
+        # A policy may fail from starts that its few trials did not have, so it is given half a failure.
+        failure = (posterior.mean - posterior.mean.min()).clip(max=context.scale)
         failure[DEPLOYED] = 0
         leads = posterior._replace(mean=posterior.mean - failure / (2 * counts + 2)).leads()[:, DEPLOYED]
         fixed = ((candidates.kind == AS_IT_IS) | candidates.frozen) & ~same(candidates, self.deployed)[:, 0]

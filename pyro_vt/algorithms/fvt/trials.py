@@ -198,12 +198,14 @@ class Trial(NamedTuple):
         change: In each source's value from its start to its end, discounted.
         share: Of the discounted future that it covers.
         weight: The share of a whole episode that it stands for.
+        fresh: False if it took over in the middle of an episode, often where another policy was stuck.
     """
 
     earned: Array
     change: Array
     share: Array
     weight: Array
+    fresh: Array
 
     def advantage(self, weights: Array, offset: float) -> Array:
         """Extend each trial's advantage to the whole future."""
@@ -257,6 +259,10 @@ class Trials:
     def longest(self) -> Array:
         """The most steps in each run's trial."""
         return np.where(self.episodic, LONGEST_EPISODE, LONGEST) * self.horizon
+
+    def is_fresh(self, run: int) -> bool:
+        """Say whether a run's trial began with its episode, or else episodes are not known to end."""
+        return bool(self.whole[run] or not self.episodic[run])
 
     def measure_by(self, run: int, weights: Array, offset: float, scale: float) -> None:
         """Set the reference value and the return scale by which a run's trial is judged while it lasts."""
@@ -346,7 +352,7 @@ class Trials:
         left = (1 - 1 / self.horizon) ** length
         covered = share if self.per_time else 1 - left
         # Each end at which a trial cuts into an episode rests on the reference value.
-        cuts = left**2 * (not over) + (self.episodic[run] and not whole)
+        cuts = left**2 * (not over) + (not self.is_fresh(run))
         weight = float(covered**2 / (covered + CUT * cuts))
         if stalled:  # It is scored as an episode that earns nothing more.
             change, share, weight = -self.origin[run], np.float64(1), weight if learning else 1.0
@@ -355,7 +361,7 @@ class Trials:
             self._keep_pace(run, self.path[run, : length - 1] - self.path[run, length - 1])
         elif not over:
             earned -= share * self.pace[run, length - 1]
-        return Trial._make(np.array([x]) for x in (earned, change, share, weight))
+        return Trial._make(np.array([x]) for x in (earned, change, share, weight, self.is_fresh(run)))
 
     def _keep_pace(self, run: int, lags: Array) -> None:
         own = run, slice(len(lags))

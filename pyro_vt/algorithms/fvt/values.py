@@ -14,6 +14,7 @@ from pyro_vt.algorithms.fvt.advice import Advice, Advisers
 from pyro_vt.algorithms.fvt.evaluation import ValueIteration
 from pyro_vt.algorithms.fvt.features import Basis, CorrectedBasis, Inputs, JointBasis
 from pyro_vt.algorithms.fvt.natural import (
+    Gram,
     NaturalGradient,
     covariance_root,
     regression_in,
@@ -221,7 +222,7 @@ class ValueBelief:
 
     def refitting(self, rows: int, lessons: list[Array] | None, measures: State) -> Stages:
         """Describe the window anew by what `measure` found, and in the last stage solve for all of it."""
-        described = []
+        described, gram = [], Gram()
         if isinstance(self.basis, CorrectedBasis):
             if lessons is not None:
                 wanted, batches = (torch.tensor(x, device=self.q.length.device) for x in lessons)
@@ -232,7 +233,9 @@ class ValueBelief:
             basis.load_state_dict(measures["basis"])
             for piece in _pieces(0, rows):
                 yield share(piece.stop - piece.start, 2 * PIECE)
-                described.append((piece, self._described(basis, piece)))
+                described.append((piece, inputs := self._described(basis, piece)))
+                if self.conjugate and self.settings.model is None:  # An edit may regress on other features.
+                    gram.add(inputs[0], self.batch().head[:, piece])
         yield share(rows, 2 * PIECE)
         self._adopt(measures)
         if isinstance(self.basis, CorrectedBasis):
@@ -240,7 +243,7 @@ class ValueBelief:
         for piece, inputs in described:
             self.window.rewrite(piece, inputs)
         if self.conjugate:
-            self.inference.optim.afresh = True
+            self.inference.optim.afresh = gram
             self.update(self.batch())
 
     def _described(self, basis: CorrectedBasis, rows: slice) -> list[Tensor]:
@@ -307,7 +310,7 @@ class ValueBelief:
         root = (
             self.inference.guide.root
             if self.conjugate
-            else covariance_root(regression, self.q.heads, CORRECTION_SCALE)[0]
+            else covariance_root(regression, self.q.heads, CORRECTION_SCALE, Gram())[0]
         )
         # The guide's own targets may lag behind. But an edit may have changed them, and must not be undone.
         targets = (
