@@ -51,10 +51,10 @@ class ValueIteration:
         return self._change(self.model, self.mean, self.batch, self.targets)
 
     def _next_values(self, weights: Tensor) -> Tensor:
-        return self.q.combine(weights, self.batch.next_bases, self.batch.next_features)[0]
+        return self.q.combine(weights, self.batch.next_bases, self.batch.next_features).squeeze(0)
 
     def _greedy(self, weights: Tensor) -> Segment:
-        """Allow only the actions that `weights` ``(1, runs, size)`` like best."""
+        """Allow only the actions that `weights` ``(draws, runs, size)`` like best, by draw if several."""
         values = masked(self._next_values(weights), self.batch.next_allowed)
         return self.batch._replace(next_allowed=values == values.amax(-1, keepdim=True))
 
@@ -62,12 +62,12 @@ class ValueIteration:
         """Give what each of some draws' errors in later states adds to its error in earlier ones.
 
         Targets are of one step: longer ones share their noise, which the regression counts as independent.
-        Every draw follows the mean's best actions. Its own would chain lucky untried ones, and on a long
-        horizon make the intervals ten times too wide.
+        Each draw follows its own best actions, since a value also depends on those that were never tried. It
+        chooses them once. Choosing at every iteration would chain lucky ones, and widen intervals tenfold.
         """
         model, optimal = replace(self.model, trace_decay=0.0), self.mean + self.shift
-        start, greedy = draws - draws.mean(0) + optimal, self._greedy(optimal)
-        return self._change(model, start, greedy, model.targets(optimal, greedy))
+        start = draws - draws.mean(0) + optimal
+        return self._change(model, start, self._greedy(start), model.targets(optimal, self._greedy(optimal)))
 
     def value(self, weights: Tensor) -> Array:
         """Evaluate the policy that is greedy under `weights`, averaged over the visited states, by run."""

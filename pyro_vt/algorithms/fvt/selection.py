@@ -292,6 +292,9 @@ class Selector:
             affordable = posterior.risks(self.baseline)[LISTED] <= allowance
             chances = (chances + 1e-200) * (affordable | (np.arange(len(chances)) == self.baseline))
             chances /= chances.sum()
+        elif ending and ending.failed and not draw:  # A blend that has just failed here would stay stuck.
+            chances = (chances + 1e-200) * (learning | ~same(candidates, self.acting)[LISTED, 0]) + 1e-300
+            chances /= chances.sum()
         likelier = learning == (chances @ learning > 0.5)
         chosen = int(self.rng.choice(len(chances), p=chances) if draw else (chances * likelier).argmax())
         last = self.acting.kind[0] == CORRECTED and ending is not None and not ending.failed
