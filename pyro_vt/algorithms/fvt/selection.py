@@ -389,14 +389,13 @@ class Selector:
         """Deploy any policy that has stopped changing, has been tried, and is credibly better.
 
         TD errors count only against a deployed policy that has no trials, as after a change of the plant.
-        A look-ahead was credibly better when its snapshot was taken, so that has only to stay ahead.
+        A look-ahead was credibly better when its snapshot was taken, so its trial need only be ahead.
         An untried source, deployed for being the first, yields to a tried one that is not credibly worse.
         """
-        candidates, posterior, record = ranking.candidates, ranking.posterior, self.record.fresh()
-        if len(record) < len(
-            self.record
-        ):  # The others say how to get unstuck, not what a whole episode earns.
-            posterior = infer_returns(self.model, self.evidence(context, record)[0])
+        (candidates, posterior, level, *_), record = ranking, self.record.fresh()
+        if len(record) < len(self.record):  # The others say how to get unstuck, not what an episode earns.
+            evidence, _, level, _ = self.evidence(context, record)
+            posterior = infer_returns(self.model, evidence)
         counts, td = same(candidates, record.policies) @ record.trials.weight, posterior.td
         # A policy may fail from starts that its few trials did not have, so it is given half a failure.
         failure = (posterior.mean - posterior.mean.min()).clip(max=context.scale)
@@ -409,8 +408,10 @@ class Selector:
             - log_ndtr(-leads)
             + (td - td[DEPLOYED]) * ~tried[DEPLOYED] * (candidates.members[:, -1] == 0)
         )
-        if self.challenger.snapshots(LOOKING_AHEAD)[0] and posterior.leads()[CHALLENGER, DEPLOYED] > 0:
-            log_odds[CHALLENGER] = HUGE
+        if self.challenger.snapshots(LOOKING_AHEAD)[0] and tried[CHALLENGER]:
+            own = record.advantages(context)[0][same(self.challenger, record.policies)[0]].mean() - level
+            ahead = min(own, posterior.mean[CHALLENGER]) > posterior.mean[DEPLOYED]
+            log_odds[CHALLENGER] = HUGE if ahead else -HUGE
         standing = bool(tried[DEPLOYED]) or context.promised or self.logged or self.baseline is not None
         needed = logit(self.settings.credibility) * np.where(standing | (candidates.kind != AS_IT_IS), 1, -1)
         if len(credible := np.flatnonzero(fixed & tried & (log_odds > needed))):

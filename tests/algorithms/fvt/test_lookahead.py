@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import pyro_vt as vt
+from pyro_vt.algorithms.fvt.lookahead import LookAhead
 
 WANTED = 0.7
 
@@ -102,6 +104,20 @@ def test_looking_ahead_beats_the_only_source_and_is_deployed(learned):
     assert learned.deployed == "a look-ahead around low"
     assert earned(learned.predict) > steady_return(0.4) / 10
     assert earned(agent_for(Tank(), lookahead=0).predict) == pytest.approx(steady_return(0.4), rel=0.05)
+
+
+def test_a_snapshot_that_fails_its_own_trial_is_never_deployed(monkeypatch):
+    def spoilt(ahead, base):
+        planned = snapshot(ahead, base)
+        return replace(planned, plans=planned.plans.take([0])._replace(bias=np.array([[-2.0]])))
+
+    snapshot, agent = LookAhead.snapshot, agent_for(env := Tank())
+    monkeypatch.setattr(LookAhead, "snapshot", spoilt)
+    for _ in range(7):
+        agent.learn(20)
+        assert agent.deployed == "low"
+
+    assert (np.reshape(env.taken, (7, 20)).max(1) < 0.1).any()  # It did stop the pump for an episode.
 
 
 def test_predict_depends_on_the_observation_alone(learned):

@@ -13,6 +13,7 @@ from pyro import poutine
 import pyro_vt as vt
 from pyro_vt.algorithms.fvt.returns import infer_returns
 from pyro_vt.algorithms.fvt.selection import groups
+from pyro_vt.algorithms.fvt.trials import Trial
 
 
 def on_shifts(toys, env, **settings):
@@ -134,6 +135,39 @@ def test_a_source_that_solves_the_target_is_kept(toys):
 
     assert (lengths == toys.STATES).mean() > 0.95
     assert agent.deployed == "0"
+
+
+def test_rare_disasters_that_no_action_causes_leave_a_right_source_alone(toys):
+    wasted = []
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        env = gym.wrappers.TransformReward(toys.corridor(), lambda x, rng=rng: x - 20 * (rng.random() < 0.04))
+        lengths = toys.agent_of(env, toys.corridor_values(1), seed=seed).learn(300).episodes.length
+        wasted.append((lengths - toys.STATES).sum() / 300)
+
+    assert np.mean(wasted) < 0.05
+
+
+def test_a_new_trap_on_the_sources_way_is_still_learned(toys):
+    env = toys.Levers([0.5, -50.0], ends=True)
+
+    toys.agent_of(env, [0.5, 1.0]).learn(60)
+
+    assert np.mean(env.taken[20:]) < 0.1
+
+
+def test_failing_where_another_policy_got_stuck_does_not_show_a_new_plant(toys):
+    agent = toys.agent_of(toys.corridor(), toys.corridor_values(1))
+    agent.learn(60)
+    selector, context = agent.learner.selectors[0], agent.learner.contexts([0])[0]
+    success = Trial._make(x[:1] for x in selector.record.trials)
+    failure = success._replace(earned=0 * success.earned)
+
+    def changes(trial):
+        return [selector.record.add(selector.deployed, trial, context, selector.deployed) for _ in range(3)]
+
+    assert not any(changes(failure._replace(fresh=np.array([False]))))
+    assert changes(failure) == [False, False, True]
 
 
 def test_when_every_source_misleads_a_snapshot_is_deployed_and_never_collapses(toys):
