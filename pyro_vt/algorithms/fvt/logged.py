@@ -192,7 +192,7 @@ class LoggedController:
         base = selector.leader if selector.deployed.snapshots(CORRECTED)[0] else selector.deployed
         held = held or int(in_use is None)  # Without a controller to fall back on, the deployed one stays.
         for bold in (True, False):
-            planned = ahead.snapshot(deployment.blend(run, base), bold=bold)
+            planned = ahead.snapshot(deployment.blend(run, base), bold=bold, wary=not bold)
             if credible(forecast(planned), estimates[held]):
                 selector.deployed = looking_ahead(base, context)
                 deployment.look_ahead(run, planned)

@@ -434,18 +434,18 @@ class LookAhead:
             self.imagined[positions] = max(1 - error / (means.var() + 1e-300), 0) * means
             self.imagined -= self.imagined.max()
 
-    def snapshot(self, base: Source, *, bold: bool = True) -> PlannedPolicy:
+    def snapshot(self, base: Source, *, bold: bool = True, wary: bool = True) -> PlannedPolicy:
         """Fix the model as it stands, and a set of plans whose changes all begin at once.
 
-        If `bold`, they start from whatever did best when the options were rolled out. Otherwise they start
-        from `base`, and leave it only where the draws agree closely, which is near the data.
+        If `bold`, they start from whatever did best when the options were rolled out, and otherwise from
+        `base`. A `wary` one leaves that only where the draws agree closely, which is near the data.
         """
         rng, kind = self.seed.rng("deployed plans"), np.resize([OVERRIDE, SHIFT], DEPLOYED_PLANS - 1)
         first = self.lasting if bold else self._plain(len(self.sources) + 1)
         source = [*self.sources, self.logged or base, base][int(first.source[0])]
         first, planner = first._replace(source=np.zeros(1, int)), self.planner(rng, DRAWS)
         changed = first.take([0] * len(kind)).mutated(rng, self.spaces, kind, 0 * kind, self.accuracy.horizon)
-        planner = planner if bold else replace(planner, caution=WARY)
+        planner = replace(planner, caution=WARY) if wary else planner
         return PlannedPolicy(planner, source, first.joined(changed), self.dynamics.kept.obs)
 
     def state_dict(self) -> State:

@@ -218,7 +218,7 @@ class Record:
         They grow with what its trials have lost beside the best blend, and where luck outweighs the stake.
         """
         advantage = np.nan_to_num(self.trials.advantage(context.weights, context.offset)).clip(-HUGE, HUGE)
-        lost = self.trials.share * (self._best(advantage, self.policies, 0.0) - advantage)
+        lost = self.trials.share * (self._best(advantage, self.policies, -HUGE) - advantage)
         debt = lost @ (self.policies.kind == kind) / context.stake - 1 - FORGIVEN * self.total
         return RELUCTANCE * float(max(debt, 0) + np.log(context.scale / context.stake))
 

@@ -44,7 +44,7 @@ FAITH = 40.0
 """Trials of learning policies that halve the hope in them. Twice as many of any halve the head start."""
 SNAPSHOT_TRIALS = 8
 """Trials after which a deployed snapshot gets fewer. One that leads it, not credibly, gets twice this."""
-RENEWAL = 2.0
+RENEWAL = 3.0
 """The transitions multiply by this between snapshots of the look-ahead, whose trials are slow."""
 FAIR, KEEN = 0.15, 4.0
 """A model of this clarity has an even chance of a first trial. The rest counts so many deviations."""
@@ -350,14 +350,18 @@ class Selector:
         return bool(chance > (self.rng.random() if draw else 0.5))
 
     def _worth_fixing(self, ranking: Ranking, context: Context) -> bool:
-        """Say whether looking ahead has been tried, and is credibly better than what is deployed.
+        """Say whether looking ahead has had two trials since its last snapshot, and is credibly better.
 
         That may also rest on a gain that is credible in its model, if the trials lean the same way.
         """
-        tried, outlook = self.record.policies.kind == LOOKING_AHEAD, context.outlook
-        known = self.record.policies.joined(self.deployed)
+        policies, known, outlook = (
+            self.record.policies,
+            self.record.policies.joined(self.deployed),
+            context.outlook,
+        )
         latest = known.trained[known.snapshots(LOOKING_AHEAD)].max(initial=0)
-        if self.record.trials.weight @ tried < 0.5 or context.trained < RENEWAL * latest or not outlook.gain:
+        since = self.record.trials.weight @ ((policies.kind == LOOKING_AHEAD) & (policies.trained > latest))
+        if since < 1.5 or context.trained < RENEWAL * latest or not outlook.gain:
             return False
         lead = ranking.posterior.leads()[AHEAD, DEPLOYED]
         return ndtr(lead) > self.settings.credibility or (
