@@ -114,7 +114,7 @@ class Agent(BaseAgent):
     def as_source(self) -> Source:
         """Return a copy of the deployed policy, which `predict` follows.
 
-        A look-ahead is first distilled into a network, which takes some seconds.
+        A look-ahead is first distilled into a network, which can take a minute or two.
         """
         with self._asking():
             return self._q_learner.deployed(0)

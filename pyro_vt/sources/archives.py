@@ -116,7 +116,10 @@ def _tensors_before_zip(content: bytes) -> dict[str, Tensor]:
     That is three pickles of header, the dictionary, a list of its storages, and each one's length and bytes.
     """
     stream, kinds, views, storages = io.BytesIO(content), {}, {}, {}
-    *_, described, order = (_DataUnpickler(stream).load() for _ in range(5))
+    try:
+        *_, described, order = (_DataUnpickler(stream).load() for _ in range(5))
+    except pickle.UnpicklingError as error:
+        raise EOFError(error) from None
     for name, tensor in dict(described).items():
         if type(tensor).__name__ != "_rebuild_tensor_v2":
             raise pickle.UnpicklingError
@@ -124,8 +127,9 @@ def _tensors_before_zip(content: bytes) -> dict[str, Tensor]:
         kinds[key], views[name] = np.dtype(_STORED[kind.__name__]), (key, *view)
     for key in order:
         (count,) = struct.unpack("<Q", stream.read(8))
-        numbers = np.frombuffer(stream.read(min(count * kinds[key].itemsize, len(content))), kinds[key])
-        storages[key] = torch.tensor(numbers)
+        if (length := count * kinds[key].itemsize) > len(content) - stream.tell():
+            raise EOFError("a tensor is cut short")
+        storages[key] = torch.tensor(np.frombuffer(stream.read(length), kinds[key]))
     return {name: storages[key].as_strided(size, step, at) for name, (key, at, size, step) in views.items()}
 
 

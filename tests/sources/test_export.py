@@ -107,7 +107,6 @@ def test_a_finished_agent_joins_a_set_as_it_was(method, tmp_path):
 VECTOR = gs.Box(-3, 3, (2,))
 TORQUES = gs.Box(np.float32([-0.2, 0.5]), np.float32([0.1, 2.0]))
 KEYED = gs.Dict(level=gs.Box(0, 9, (2, 2)), mode=gs.Discrete(3, start=1))
-quietly = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
 def program(module, *example):
@@ -132,7 +131,6 @@ def batch_of(space, count):
     return batched.sample()
 
 
-@quietly
 @pytest.mark.parametrize(
     ("observations", "actions", "squash"),
     [
@@ -157,7 +155,6 @@ def test_an_exported_policy_gives_the_agents_actions_also_as_a_program(observati
     assert module(tree_map(lambda x: x[0], few)).numpy() in actions
 
 
-@quietly
 @pytest.mark.parametrize("method", ["fvt", "gpi", "1-mgvt"])
 def test_a_program_of_the_values_serves_any_batch(method):
     agent, obs = rooms_agent(method, own=method != "1-mgvt"), 10 * torch.rand(3, 2)
@@ -190,7 +187,6 @@ def test_an_onnx_export_gives_the_agents_actions_and_is_a_source(build, tmp_path
         np.testing.assert_allclose(sources.actions(obs)[0], actions, atol=1e-6)
 
 
-@quietly
 def test_an_agent_that_has_met_masks_exports_a_policy_that_obeys_them(tmp_path):
     agent, obs = following(VECTOR, gs.Discrete(4)), batch_of(VECTOR, 12)
     agent.observe(obs[0], 0, 0.0, obs[1], next_allowed=[1, 1, 0, 1])

@@ -370,6 +370,16 @@ def test_an_archive_from_before_gymnasium_with_shared_layers_and_torchs_first_fo
     np.testing.assert_allclose(sources.state_values(obs)[0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("kept", [0.02, 0.1, 0.5, 0.999])
+def test_torchs_first_format_is_refused_when_cut_short(tmp_path, kept):
+    model, content = DQN("MlpPolicy", "CartPole-v1", buffer_size=10), io.BytesIO()
+    torch.save(model.policy.state_dict(), content, _use_new_zipfile_serialization=False)
+    cut = content.getvalue()[: int(kept * content.tell())]
+
+    with pytest.raises(ValueError, match=r"policy\.pth is truncated or damaged"):
+        vt.Sources.from_sb3(rewritten(saved(model, tmp_path / "new.zip"), tmp_path / "a.zip", policy=cut))
+
+
 def test_a_numpy_discount_is_read(tmp_path):
     model = DQN("MlpPolicy", "CartPole-v1", buffer_size=10, gamma=np.float32(0.75))
 
