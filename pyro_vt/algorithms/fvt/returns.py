@@ -148,7 +148,7 @@ class Record:
     def add(self, policy: Policies, trial: Trial, context: Context, kept: Policies) -> bool:
         """Remember a trial, and say whether it shows that the plant has changed.
 
-        It has if the policy is a blend as it is, and its last few trials all lie far to one side of its
+        It has if the policy is a blend as it is, and its last few fresh trials lie far to one side of its
         earlier ones. What came before them is then forgotten. Otherwise the oldest trial of the most tried
         policy makes room, and all that learn count as one policy there, except `kept`.
         """

@@ -354,11 +354,8 @@ class Selector:
 
         That may also rest on a gain that is credible in its model, if the trials lean the same way.
         """
-        policies, known, outlook = (
-            self.record.policies,
-            self.record.policies.joined(self.deployed),
-            context.outlook,
-        )
+        policies, outlook = self.record.policies, context.outlook
+        known = policies.joined(self.deployed)
         latest = known.trained[known.snapshots(LOOKING_AHEAD)].max(initial=0)
         since = self.record.trials.weight @ ((policies.kind == LOOKING_AHEAD) & (policies.trained > latest))
         if since < 1.5 or context.trained < RENEWAL * latest or not outlook.gain:
