@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo docs test test-all clean
+.PHONY: demo docs mypy pytest test test-all clean
 
 demo: $(VENV)/demo.stamp
 	rm -rf results/demo
@@ -17,7 +17,12 @@ docs: $(VENV)/dev.stamp
 test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(MAKE) -j 2 mypy pytest
+
+mypy: $(VENV)/dev.stamp
 	$(BIN)/mypy
+
+pytest: $(VENV)/dev.stamp
 	$(BIN)/pytest -n 2 -m "not slow"
 
 # Adds the slow tests, and the lowest versions that pyproject.toml allows.

@@ -23,6 +23,7 @@ from pyro_vt.algorithms.fvt.returns import (
     CORRECTED,
     HUGE,
     LOOKING_AHEAD,
+    NOISES,
     SPREAD,
     Context,
     Outlook,
@@ -66,8 +67,6 @@ UNTRIED = 10
 """Horizons' worth of transitions that it takes to deploy a policy without a trial."""
 REFERENCES = 2
 """Sources whose values are asked for at the end of a plan."""
-NOISES = 1.5
-"""The return scale is at least this many times the noise in a trial's advantage."""
 NEGLIGIBLE = 0.2
 """A mean squared TD error well below this many squared action gaps is as good as none."""
 

@@ -27,6 +27,8 @@ CHANGED = 3
 """So many trials in a row, each so many standard deviations from the earlier ones, show a changed plant."""
 RELUCTANCE, FORGIVEN = 2.0, 0.05
 """Log odds for each stake that learning has lost beyond the first, and the stakes that a trial forgives."""
+NOISES = 1.5
+"""The return scale is at least this many times the noise in a trial's advantage."""
 GRID = np.geomspace(2.0**-7, 2.0**5, 25)
 """Multiples of the guess at which those two are integrated."""
 HUGE = 1e100
@@ -220,7 +222,10 @@ class Record:
         advantage = np.nan_to_num(self.trials.advantage(context.weights, context.offset)).clip(-HUGE, HUGE)
         lost = self.trials.share * (self._best(advantage, self.policies, -HUGE) - advantage)
         debt = lost @ (self.policies.kind == kind) / context.stake - 1 - FORGIVEN * self.total
-        return RELUCTANCE * float(max(debt, 0) + np.log(context.scale / context.stake))
+        # Large TD errors are luck only if the blends' returns vary. Otherwise they are there to be learned.
+        steady = advantage[(self.policies.kind == AS_IT_IS) & self.trials.fresh]
+        luck = np.clip(NOISES * steady.std() if len(steady) > 2 else HUGE, context.stake, context.scale)
+        return RELUCTANCE * float(max(debt, 0) + np.log(luck / context.stake))
 
     def luck(self, context: Context) -> Array:
         """Standardise each source's values at the trials' ends, which the reference may weigh wrongly."""
