@@ -341,8 +341,7 @@ class LookAhead:
         elif replay.lived - self.changed_at >= CHANGED and replay.total > 4 * CHANGED:
             latest = replay.steps(replay.latest(CHANGED), self.run).take(0)
             if self.dynamics.fitted and self.dynamics.contradicted(latest) > 0.75:
-                self.changed_at, self.next_rehearsal, self.lead = replay.lived - CHANGED, 0, 0.0
-                self.lasting, self._aged = self._plain(self.position), None
+                self._forget(replay.lived)
         steps, unseen = self.experience(replay), 0.0
         self.sparse = self._correctable and bool((steps.reward == 0).mean() > SPARSE)
         if self.sparse:
@@ -366,6 +365,11 @@ class LookAhead:
             self.fitting.turn(to_the_end=True)
             while self.rehearsals:
                 self._rehearse(self.rehearsals.pop(0))
+
+    def _forget(self, lived: int) -> None:
+        """Keep only the latest transitions, since the plant has changed."""
+        self.changed_at, self.next_rehearsal, self.lead = lived - CHANGED, 0, 0.0
+        self.lasting, self._aged = self._plain(self.position), None
 
     def _accuracy(self, mean: Simulator, steps: Steps, reference: Reference, stretches: int) -> Accuracy:
         value = partial(reference, spaces=self.spaces)
@@ -391,6 +395,7 @@ class LookAhead:
         yield share(rows, RECENT)
         self.dynamics, self.reference = dynamics, Reference(self.sources, *values)
         mean, recent = dynamics.simulator.take([0]), steps if logged else steps.take(slice(-RECENT, None))
+        saw_far = self.useful and self.accuracy.horizon == self.settings.lookahead
         self.accuracy = self._accuracy(mean, recent, self.reference, 256 if logged else 48)
         # The model counts steps, not time.
         if self.settings.criterion == "average" and np.ptp(steps.duration):
@@ -400,6 +405,10 @@ class LookAhead:
         self.error, self._aged = max(self.accuracy.error, unseen), mean
         self.known, self.fitted_at, self._pending, self.rehearsals = lived, lived, None, []
         self.next_fit = total + max(int(rows * GROWTH[not (in_use and self.useful)]), 2)
+        # A model that saw to the end, and now sees nothing, has been fitted to two plants at once.
+        if saw_far and not (self.useful or logged) and lived - self.changed_at > 4 * CHANGED:
+            self._forget(lived)
+            self.next_fit = total
         if not self.useful:
             self.imagined, self.lead = np.zeros(len(self.sources) + 1), 0.0
         elif logged or total >= self.next_rehearsal - rows // 4 * bool(self.lead):

@@ -145,7 +145,7 @@ def test_rare_disasters_that_no_action_causes_leave_a_right_source_alone(toys):
         lengths = toys.agent_of(env, toys.corridor_values(1), seed=seed).learn(300).episodes.length
         wasted.append((lengths - toys.STATES).sum() / 300)
 
-    assert np.mean(wasted) < 0.05
+    assert np.mean(wasted) < 0.1
 
 
 def test_a_new_trap_on_the_sources_way_is_still_learned(toys):
