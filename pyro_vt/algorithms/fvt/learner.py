@@ -409,7 +409,8 @@ class FVTLearner(QLearner):
         self._follow()
         for run in challenged:
             self.deployment.challenge(run)
-            self._follow()  # A look-ahead's snapshot may follow another source.
+        if challenged:  # A look-ahead's snapshot may follow another source.
+            self._follow()
         for run in endings:
             # In steady use, the mean explores better than a draw does, through the mellowmax.
             selector = self.selectors[run]

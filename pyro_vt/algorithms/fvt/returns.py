@@ -185,11 +185,14 @@ class Record:
         record.keep(self.trials.fresh)
         return record
 
+    def _finite_advantages(self, context: Context) -> Array:
+        return np.nan_to_num(self.trials.advantage(context.weights, context.offset)).clip(-HUGE, HUGE)
+
     def advantages(self, context: Context) -> tuple[Array, float]:
         """Give each trial's advantage, and the mean one of the best blend."""
         if not len(self):
             return np.zeros(0), 0.0
-        advantage = np.nan_to_num(self.trials.advantage(context.weights, context.offset)).clip(-HUGE, HUGE)
+        advantage = self._finite_advantages(context)
         # One disaster must not drown the differences among ordinary trials.
         middle = np.median(advantage)
         ordinary = max(2 * context.scale, 3 * np.median(abs(advantage - middle)))
@@ -219,7 +222,7 @@ class Record:
 
         They grow with what its trials have lost beside the best blend, and where luck outweighs the stake.
         """
-        advantage = np.nan_to_num(self.trials.advantage(context.weights, context.offset)).clip(-HUGE, HUGE)
+        advantage = self._finite_advantages(context)
         lost = self.trials.share * (self._best(advantage, self.policies, -HUGE) - advantage)
         debt = lost @ (self.policies.kind == kind) / context.stake - 1 - FORGIVEN * self.total
         # Large TD errors are luck only if the blends' returns vary. Otherwise they are there to be learned.
